@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.small_plane import cluster_document
+from tests.support.research_cluster import cluster_document
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.heavy

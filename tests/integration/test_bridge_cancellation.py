@@ -5,12 +5,11 @@ import asyncio
 import anyio
 import pytest
 
-from controlplane.client import AsyncClient
 from controlplane.config import load_cluster_document
 from controlplane.model.cluster import HeadAccess
+from tests.support.live_plane import live_plane
 from tests.support.waiting import eventually
 from workers.bridge import read_report, run_bridges
-from workers.reconciler import run_reconciler
 
 pytestmark = pytest.mark.anyio
 
@@ -47,23 +46,18 @@ async def test_releasing_one_cluster_leaves_the_bridges_running(store, mute_head
     document = {"provider": {"type": "process"}, "ray_address": address, "max_workers": 1}
     document["available_node_types"] = {"c1": {"resources": {"CPU": 1}}}
     seen = []
-    async with AsyncClient.over(store) as client, anyio.create_task_group() as roles:
-
-        async def has_leader():
-            return (await client.status()).leader
+    async with live_plane(store, roles=False) as plane:
 
         async def bridges():
-            await run_bridges(client)
+            await run_bridges(plane.client)
             seen.append("the end of all bridges")
 
-        roles.start_soon(run_reconciler, store)
-        roles.start_soon(bridges)
-        await eventually(has_leader, "a leader")
+        plane.start_reconciler()
+        plane.start(bridges)
         for name in ("first", "second", "third"):
             callers_before = len(callers)
-            await client.apply(load_cluster_document(document | {"cluster_name": name}, "test"))
+            await plane.apply(load_cluster_document(document | {"cluster_name": name}, "test"))
             await eventually(lambda n=callers_before: len(callers) > n, f"a call for {name}")
-            await client.release(name)
+            await plane.client.release(name)
             seen.append(name)
-        roles.cancel_scope.cancel()
     assert seen == ["first", "second", "third"]

@@ -10,8 +10,9 @@ import pytest
 
 from controlplane import Client
 from controlplane.store.keys import Keys
+from tests.support.live_plane import reporting
+from tests.support.research_cluster import cluster_document
 from tests.support.services import free_port
-from tests.support.small_plane import cluster_document, reporting
 from tests.support.waiting import wait_for
 
 
@@ -93,7 +94,7 @@ def test_each_brake_is_an_event_that_says_who_asked(tidegate, cloud, nodes):
     assert tidegate("resume", "research", "--json").json["outcome"] == "accepted"
     assert tidegate("retry", "research", "c4").code == 0
     assert tidegate("drain", nodes[0].id, "--force").code == 0
-    wait_for(lambda: nodes[0].machine_id not in cloud.machines, "the node to end")
+    wait_for(lambda: nodes[0].machine_id not in cloud.by_cluster["research"], "the node to end")
     for kind in ("cluster_applied", "pause_set", "type_reset", "node_dismissed"):
         assert events(tidegate, kind)[0]["event"]["by"].startswith(f"{getpass.getuser()}@")
     assert "paused scaling" in tidegate("events", "research").out
@@ -128,13 +129,13 @@ def test_delete_asks_first(tidegate, cloud, nodes, client):
     assert "--yes" in unattended.err
     assert not events(tidegate, "deletion_requested")
     assert tidegate("delete", "research", "--force", "--json", typed="y\n").json
-    wait_for(lambda: not cloud.machines, "the workers to end")
+    wait_for(lambda: not cloud.running(), "the workers to end")
 
 
 def test_release_forgets_a_cluster_and_ends_nothing(tidegate, cloud, nodes):
     assert tidegate("release", "research").code == 0
     assert tidegate("status", "--json").json["clusters"] == []
-    assert len(cloud.machines) == 2
+    assert len(cloud.running()) == 2
 
 
 def test_a_dry_run_shows_the_effect_and_changes_nothing(tidegate, cloud, nodes, yaml_file):

@@ -14,8 +14,8 @@ import redis
 
 from controlplane import Client
 from controlplane.client.location import embedded_socket, redis_url, tidegate_home
+from tests.support.research_cluster import cluster_document
 from tests.support.services import free_port, program
-from tests.support.small_plane import cluster_document
 from tests.support.waiting import wait_for
 from workers.embedded_redis import EmbeddedRedis, EmbeddedRedisError
 

@@ -9,7 +9,8 @@ import pytest
 import typer
 
 from controlplane import Client
-from tests.support.small_plane import cluster_config, cluster_document, reporting
+from tests.support.live_plane import reporting
+from tests.support.research_cluster import cluster_config, cluster_document
 from workers.cli.app import build_app
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -11,7 +11,8 @@ import controlplane
 from controlplane import AsyncClient, Client, InfeasibleDemandError
 from controlplane.client import NoPlaneError, UnknownClusterError, asking
 from controlplane.model.cluster import PlaneLimits
-from tests.support.small_plane import cluster_config, reporting
+from tests.support.live_plane import reporting
+from tests.support.research_cluster import cluster_config
 from tests.support.waiting import wait_for
 
 
@@ -40,10 +41,10 @@ def demands_of(client):
 def test_demand_is_declared_grown_and_withdrawn(client, cloud):
     with client.declare("research", cpus(6)) as lease:
         assert lease.wait_for_capacity(60)["etl"].verdict == "fits"
-        assert len(cloud.machines) == 2
+        assert len(cloud.running()) == 2
         lease.update(cpus(10))
         lease.wait_for_capacity(60)
-        assert len(cloud.machines) == 3
+        assert len(cloud.running()) == 3
         wait_for(lambda: demands_of(client) == {"etl": 10}, "the status")
         [why] = client.explain("etl")
         assert [option.node_type for option in why.considered if option.chosen] == ["c4"]
@@ -56,7 +57,7 @@ def test_waiting_for_infeasible_demand_raises_with_the_reason(client, cloud):
     with pytest.raises(InfeasibleDemandError, match="64 CPU") as raised:
         lease.wait_for_capacity(60)
     assert list(raised.value.verdicts) == ["etl"]
-    assert not cloud.machines
+    assert not cloud.running()
 
 
 @pytest.mark.anyio
@@ -80,7 +81,7 @@ def test_demand_ends_with_its_process(client, cloud, redis_url, plane, ending, l
         + ending
     )
     subprocess.run([sys.executable, "-c", program, redis_url, plane], check=True)
-    wait_for(lambda: cloud.machines and demands_of(client) == {}, "the demand to end")
+    wait_for(lambda: cloud.running() and demands_of(client) == {}, "the demand to end")
 
 
 def test_many_threads_share_one_client(client, cloud):

@@ -6,9 +6,10 @@ import anyio
 import pytest
 
 from controlplane import AsyncClient
+from controlplane.store import Store
+from tests.support.live_plane import live_plane
 from tests.support.services import free_port
 from tests.support.waiting import eventually
-from tests.support.watched_plane import watched_plane
 from workers.web import listen, run_web
 
 pytestmark = pytest.mark.anyio
@@ -40,8 +41,8 @@ async def until(url, condition):
 
 
 @pytest.fixture
-async def live(redis_url, plane, tmp_path):
-    async with watched_plane(redis_url, plane, tmp_path) as live:
+async def live(store):
+    async with live_plane(store) as live:
         yield live
 
 
@@ -111,8 +112,8 @@ async def test_lists_are_bounded_and_lead_with_what_is_stuck(live):
     assert {event["cluster"] for event in feed["events"]} == {"quiet"}
 
 
-async def test_the_feed_follows_a_redis_that_came_back_empty(own_redis, tmp_path):
-    async with watched_plane(own_redis.url, "default", tmp_path) as live:
+async def test_the_feed_follows_a_redis_that_came_back_empty(own_redis):
+    async with Store(own_redis.url) as store, live_plane(store) as live:
         await live.add_cluster("lost", with_head=False)
         events = await live.serve_page() + "api/events"
         await until(events, lambda it: any(e["cluster"] == "lost" for e in it["events"]))

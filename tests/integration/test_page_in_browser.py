@@ -5,8 +5,10 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from controlplane.model.cluster import PlaneLimits
+from controlplane.store import Store
+from provider_adapters import ProviderError
+from tests.support.live_plane import live_plane
 from tests.support.services import program
-from tests.support.watched_plane import watched_plane
 
 pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
 
@@ -40,8 +42,8 @@ async def page(browser):
 
 
 @pytest.fixture
-async def live(redis_url, plane, tmp_path):
-    async with watched_plane(redis_url, plane, tmp_path) as live:
+async def live(store):
+    async with live_plane(store) as live:
         yield live
 
 
@@ -71,7 +73,9 @@ async def test_a_node_appears_without_a_reload_and_explains_itself(live, page):
 
 async def test_markup_stays_text_and_secrets_stay_out(live, page):
     kind = {"resources": {"CPU": 4, MARKUP: 1}, "max_workers": 1, "node_config": {}}
-    live.refusals[MARKUP] = ("fix_configuration", f"error {MARKUP} planted-secret-4711", MARKUP)
+    live.cloud.refusals[MARKUP] = ProviderError(
+        "fix_configuration", f"error {MARKUP} planted-secret-4711", MARKUP
+    )
     await live.add_cluster(
         name := f"{MARKUP} &#?%20é",
         available_node_types={"c4": None, MARKUP: kind},
@@ -98,8 +102,8 @@ async def test_markup_stays_text_and_secrets_stay_out(live, page):
     assert await page.locator("#injected, img[onerror]").count() == 0
 
 
-async def test_it_says_when_redis_is_down_and_recovers(own_redis, tmp_path, page):
-    async with watched_plane(own_redis.url, "default", tmp_path) as live:
+async def test_it_says_when_redis_is_down_and_recovers(own_redis, page):
+    async with Store(own_redis.url) as store, live_plane(store) as live:
         await live.add_cluster()
         await page.goto(await live.serve_page())
         await expect(page.locator("#clusters")).to_contain_text("research")

@@ -15,6 +15,7 @@ from controlplane.store import Store
 from controlplane.store.codecs import MESSAGE
 from controlplane.store.keys import Keys
 from controlplane.store.log import RECORD
+from provider_adapters import ProviderError
 from tests.support.by_hand import beat
 from tests.support.fake_cloud import FakeCloud, fake_config
 from tests.support.live_plane import acknowledged, live_plane, until_acknowledged
@@ -146,8 +147,7 @@ async def test_a_leader_whose_loop_is_stuck_loses_its_lease(store, cloud, monkey
     monkeypatch.setattr("workers.reconciler.lease.STUCK_AFTER_S", 0.1)
     monkeypatch.setattr("controlplane.store.leadership.LEASE_MS", 600)
     monkeypatch.setattr("workers.reconciler.leader.Leader.turn", lambda _: anyio.sleep_forever())
-    async with live_plane(store, cloud) as plane:
-        await eventually(plane.leader, "a leader")
+    async with live_plane(store, cloud):
         assert await eventually(leads, "the lease to lapse")
 
 
@@ -242,9 +242,9 @@ async def test_a_secret_that_a_provider_repeats_reaches_no_reader(store, cloud, 
         return any(record.event.type == "launch_failed" for record in await store.log.read())
 
     caplog.set_level("DEBUG")
-    document = {"provider": {"token": SECRET}, "refusal": f"{SECRET} has expired"}
+    cloud.refusals["small"] = ProviderError("fix_configuration", f"{SECRET} has expired")
     async with live_plane(store, cloud) as plane:
-        await plane.apply(fake_config(document=document))
+        await plane.apply(fake_config(document={"provider": {"token": SECRET}}))
         plane.start_head("a").submit(1)
         await eventually(has_failed, "the launch to fail")
     readable = [await store.log.read(), await store.statuses.read(), await store.inboxes.view("a")]

@@ -5,9 +5,10 @@ import pytest
 
 from controlplane.telemetry import setup_tracing, span
 from controlplane.telemetry.metrics import REGISTRY
+from provider_adapters import ProviderError
+from tests.support.live_plane import live_plane
 from tests.support.traces import OtlpReceiver, get_json
 from tests.support.waiting import eventually
-from tests.support.watched_plane import watched_plane
 
 pytestmark = pytest.mark.anyio
 
@@ -25,8 +26,8 @@ def receiver():
 
 
 @pytest.fixture
-async def live(receiver, redis_url, plane, tmp_path):
-    async with watched_plane(redis_url, plane, tmp_path) as live:
+async def live(receiver, store):
+    async with live_plane(store) as live:
         yield live
 
 
@@ -67,7 +68,7 @@ async def test_a_launch_continues_one_demands_trace_and_links_to_the_others(live
 
 async def test_a_fallback_shows_in_the_trace_that_the_page_links_to(live, receiver, monkeypatch):
     monkeypatch.setenv("TIDEGATE_TRACE_URL", "http://jaeger.test")
-    live.refusals["spot"] = ("try_another_type", "sold out")
+    live.cloud.refusals["spot"] = ProviderError("try_another_type", "sold out")
     await live.add_cluster(available_node_types={"spot": SPOT})
     await live.client.declare("research", [{"id": "etl", "resources": {"CPU": 4}}])
     await eventually(lambda: named(receiver, "nodes acknowledged"), "the acknowledgement")
@@ -101,7 +102,7 @@ async def test_reports_beats_and_listings_make_no_spans(live, receiver):
 
 
 async def test_a_secret_that_a_provider_quotes_stays_out_of_the_trace(live, receiver):
-    live.refusals["c4"] = RuntimeError("the key planted-secret-4711 was refused")
+    live.cloud.refusals["c4"] = RuntimeError("the key planted-secret-4711 was refused")
     await live.add_cluster(provider={"type": "process", "api_key": "planted-secret-4711"})
     await live.client.declare("research", [{"id": "etl", "resources": {"CPU": 4}}])
     [call, *_] = await eventually(lambda: named(receiver, "provider create"), "the call")

@@ -9,7 +9,7 @@ import anyio
 
 from controlplane.model.cluster import ClusterConfig, ClusterSpec, NodeType
 from controlplane.model.machine import Host, Machine
-from provider_adapters.base import Provider, ProviderError
+from provider_adapters.base import Provider
 
 
 def fake_config(name="a", *, max_workers=10, document=None, node_types=None, **node_type):
@@ -51,6 +51,8 @@ class FakeCloud:
         self.creations = Counter()
         """By launch, the calls that made machines."""
         self.ended_busy = []
+        self.refusals = {}
+        """By node type, an exception for `create` to raise."""
         self.answering = anyio.Event()
         """Replace it with an unset event to make creates take effect, but not answer."""
         self.answering.set()
@@ -58,8 +60,9 @@ class FakeCloud:
         self._random = random.Random(0)
 
     def running(self, cluster=None):
-        groups = self.by_cluster.values() if cluster is None else [self.by_cluster[cluster]]
-        return [line for group in groups for line in group.values()]
+        """Safe to call from another thread."""
+        groups = list(self.by_cluster.values()) if cluster is None else [self.by_cluster[cluster]]
+        return [line for group in groups for line in group.copy().values()]
 
     def peak(self, cluster=None, ignoring=()):
         """The most machines that ever ran at once, without those of some launches."""
@@ -95,6 +98,8 @@ class FakeCloud:
             await anyio.sleep(self._random.uniform(0, self.latency_s))
 
     def create(self, plane_id, cluster, launch_id, node_type, count):
+        if node_type in self.refusals:
+            raise self.refusals[node_type]
         if not (self.idempotent and launch_id in self._by_launch):
             self.creations[launch_id] += 1
             numbers = range(len(self.ledger), len(self.ledger) + count)
@@ -142,8 +147,6 @@ class FakeProvider(Provider):
         self._owner = (context.plane_id, self._cluster)
 
     async def create(self, launch):
-        if refusal := self.context.config.document.get("refusal"):
-            raise ProviderError("fix_configuration", refusal)
         made = await self._call("create", *self._owner, launch.id, launch.node_type, launch.count)
         return [_machine(*fields) for fields in made]
 

@@ -55,7 +55,8 @@ class FakeHead:
         }
 
     def _advance(self, now):
-        machines = self.cloud.by_cluster[self.cluster]
+        # A copy, as the cloud may be on another thread.
+        machines = self.cloud.by_cluster[self.cluster].copy()
         self.workers = {id_: worker for id_, worker in self.workers.items() if id_ in machines}
         self._drained &= machines.keys()
         for id_, line in machines.items():

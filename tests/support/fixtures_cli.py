@@ -121,15 +121,15 @@ def yaml_file(tmp_path):
 
 
 @pytest.fixture
-def start_roles(tmp_path):
+def start_roles():
     """Runs a real reconciler and adapter worker on a thread, over a cloud in memory."""
-    from tests.support.small_plane import run_roles
+    from tests.support.live_plane import run_roles
 
     with start_blocking_portal() as portal:
         started = []
 
         def start(url, plane):
-            future, cloud = portal.start_task(run_roles, url, plane, tmp_path)
+            future, cloud = portal.start_task(run_roles, url, plane)
             started.append(future)
             return cloud
 

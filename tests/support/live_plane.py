@@ -1,23 +1,29 @@
-"""A whole plane in the test's own event loop, on real Redis and a fake cloud."""
+"""A whole plane in the test's own process, on real Redis and a fake cloud."""
 
-from contextlib import asynccontextmanager
+import threading
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
 import anyio
 
 from controlplane.client import AsyncClient
+from controlplane.model.head import HeadReport
+from controlplane.store import Store
+from tests.support.fake_cloud import FakeCloud
 from tests.support.fake_heads import FakeHead, bridge
-from tests.support.waiting import eventually
+from tests.support.research_cluster import CPUS, cluster_config
+from tests.support.waiting import eventually, wait_for
 from workers.adapter import run_adapter
 from workers.reconciler import run_reconciler
+from workers.web import listen, run_web
 
 
 class LivePlane:
-    def __init__(self, store, cloud, tasks):
-        self.store = store
+    def __init__(self, client, cloud, tasks):
+        self.client = client
+        self.store = client.store
         self.cloud = cloud
-        self.client = AsyncClient.over(store, who="test")
         self._tasks = tasks
 
     def start(self, role, *arguments, **options):
@@ -43,6 +49,16 @@ class LivePlane:
         self.start(bridge, client or self.client, cluster, partial(_read, head))
         return head
 
+    async def serve_page(self, token=None):
+        listener = listen("127.0.0.1:0", token)
+        self.start(run_web, self.client, listener)
+        return listener.url
+
+    async def add_cluster(self, name="research", *, with_head=True, **changes):
+        await self.apply(cluster_config(cluster_name=name, **changes))
+        if with_head:
+            self.start_head(name, cpus=CPUS)
+
     async def apply(self, *configs):
         await eventually(self.leader, "a leader")
         for config in configs:
@@ -61,15 +77,45 @@ async def _read(head, drains):
 
 
 @asynccontextmanager
-async def live_plane(store, cloud, *, roles=True):
+async def live_plane(store, cloud=None, *, roles=True):
     """With `roles`, a reconciler and an adapter worker are running."""
-    async with anyio.create_task_group() as tasks:
-        plane = LivePlane(store, cloud, tasks)
+    async with AsyncClient.over(store, who="test") as client, anyio.create_task_group() as tasks:
+        plane = LivePlane(client, cloud or FakeCloud(), tasks)
         if roles:
             plane.start_reconciler()
             plane.start_adapter()
+            await eventually(plane.leader, "a leader")
         yield plane
         tasks.cancel_scope.cancel()
+
+
+async def run_roles(url, name, *, task_status):
+    """For a test that is not async to start on a thread. It is handed the cloud."""
+    async with Store(url, name) as store, live_plane(store) as plane:
+        await eventually(plane.plane_id, "the first commit")
+        task_status.started(plane.cloud)
+        await anyio.sleep_forever()
+
+
+@contextmanager
+def reporting(client, cloud, cluster="research"):
+    """Acts as the cluster's head, through the blocking client. It answers no drain."""
+    head, done = FakeHead(cloud, cluster, cpus=CPUS), threading.Event()
+
+    def poll():
+        with client.head(cluster) as link:
+            while not done.is_set():
+                link.report(HeadReport.model_validate(head.read({})))
+                done.wait(0.05)
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    try:
+        wait_for(lambda: client.status(cluster).clusters[0].condition == "active", "the head")
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 async def acknowledged(store, cluster):

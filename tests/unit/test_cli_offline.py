@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tests.support.research_cluster import cluster_document
 from tests.support.services import free_port
-from tests.support.small_plane import cluster_document
 from workers.cli.app import PANELS
 from workers.cli.moments import parse_moment
 
