@@ -1,5 +1,7 @@
 """The adapter worker on real Redis, with the leader played by hand."""
 
+import sys
+import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from workers.adapter.jobs import CONCURRENCY, MAX_DELIVERIES
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
+SECRET = "Zx9-planted-4711"
 CALLS, LAUNCHES = ("a", "calls"), ("a", "launches")
 
 
@@ -116,6 +119,7 @@ async def test_hanging_creates_stall_nothing_but_that_clusters_launches(store, c
         await leader.commit(orders=[launch(id_) for id_ in ids], opened_launches=ids)
         async with adapter(store, cloud.provider):
             await leader.results(CONCURRENCY["launches"])
+            await eventually(lambda: len(cloud.ledger) >= CONCURRENCY["launches"], "the calls")
             await leader.commit(orders=[listing("a"), listing("b")])
             assert {result.cluster for result in await leader.results(2)} == {"a", "b"}
             assert len(cloud.ledger) == CONCURRENCY["launches"]
@@ -220,13 +224,43 @@ async def test_a_missing_configuration_fails_the_launch_and_names_the_mend(store
 
 
 async def test_a_provider_that_breaks_its_interface_does_not_stop_the_worker(store, cloud):
-    async def nonsense():
-        return [None]
+    async def lazy_listing():
+        return map(int, [SECRET])
 
-    async with hand_leader(store, fake_config()) as leader:
+    config = fake_config(document={"provider": {"api_key": SECRET}})
+    async with hand_leader(store, config) as leader:
         await leader.commit(orders=[listing(), listing()])
-        async with adapter(store, changed(cloud, list_machines=nonsense)):
-            assert all(result.failure for result in await leader.results(2))
+        async with adapter(store, changed(cloud, list_machines=lazy_listing)):
+            messages = [result.failure.message for result in await leader.results(2)]
+    assert all("ValueError" in text and SECRET not in text for text in messages)
+
+
+@pytest.mark.parametrize("words", ["tried to exit", "timed out"])
+async def test_a_provider_that_cannot_be_built_fails_its_launch_and_stops_nothing(
+    store, cloud, monkeypatch, words
+):
+    released = threading.Event()
+
+    def factory(context):
+        if context.config.spec.name == "b":
+            return cloud.provider(context)
+        return released.wait() if words == "timed out" else sys.exit(1)
+
+    if words == "timed out":
+        monkeypatch.setattr("workers.adapter.benches.BUILD_LIMIT_S", 0.05)
+    try:
+        async with (
+            hand_leader(store, fake_config("a"), fake_config("b")) as leader,
+            adapter(store, factory),
+        ):
+            await leader.commit(orders=[launch()], opened_launches=["launch"])
+            failure = (await leader.results(2))[1].failure
+            monkeypatch.setattr("workers.adapter.benches.BUILD_LIMIT_S", 120)
+            await leader.commit(orders=[listing("b")])
+            assert (await leader.results(1))[0].failure is None
+    finally:
+        released.set()
+    assert (failure.remedy, words in failure.message) == ("retry_later", True)
 
 
 @pytest.mark.usefixtures("impatient")

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -18,10 +19,11 @@ from controlplane.store import Store
 from controlplane.store.gates import Claim
 from controlplane.telemetry import current_trace
 from provider_adapters.base import Provider, ProviderContext
-from workers.adapter.calls import Bench, describe_error
+from workers.adapter.calls import Bench, attempt
 from workers.roles import persistently
 
 UNUSED_S = 300.0
+BUILD_LIMIT_S = 120.0
 CLOSE_LIMIT_S = 10.0
 GATE_PATIENCE_S = 30.0
 NO_CONFIG = Failure(
@@ -75,6 +77,7 @@ class Benches:
         self._home = home
         self._factory = factory
         self._slots: dict[tuple[str, str, str], _Slot] = {}
+        self._clock = StoreClock(store)
         self.gate = StoreGate(store)
 
     @asynccontextmanager
@@ -107,7 +110,7 @@ class Benches:
                 provider = await self._build(order)
                 if isinstance(provider, Failure):
                     return provider
-                slot.bench = Bench(provider, self.gate, StoreClock(self._store))
+                slot.bench = Bench(provider, self.gate, self._clock)
             return slot.bench
 
     async def _build(self, order: Order) -> Provider | Failure:
@@ -118,8 +121,6 @@ class Benches:
         if config is None:
             return NO_CONFIG
         context = ProviderContext.under(self._home, order.plane_id, config)
-        try:
-            # Importing an SDK takes a second or more.
-            return await anyio.to_thread.run_sync(self._factory, context, abandon_on_cancel=True)
-        except Exception as error:
-            return describe_error(error, config)
+        # Importing an SDK takes a second or more.
+        build = partial(anyio.to_thread.run_sync, self._factory, context, abandon_on_cancel=True)
+        return await attempt("starting the provider", build, BUILD_LIMIT_S, self._clock, config)

@@ -30,16 +30,36 @@ class Clock(Protocol):
         """Raises `TimeoutError` from the block if it lasts longer."""
 
 
-def describe_error(error: Exception, config: ClusterConfig | None) -> Failure:
+def describe_error(error: Exception, config: ClusterConfig) -> Failure:
     if isinstance(error, ProviderError):
         return redacted(error.failure, config)
     message = redact(f"{type(error).__name__}: {error}".removesuffix(": "), config)
     return Failure(remedy="outcome_unknown", message=message)
 
 
-def redacted(failure: Failure, config: ClusterConfig | None) -> Failure:
+def redacted(failure: Failure, config: ClusterConfig) -> Failure:
     message, output = redact(failure.message, config), redact(failure.output, config)
     return Failure(remedy=failure.remedy, message=message, output=output)
+
+
+async def attempt(
+    what: str,
+    action: Callable[[], Awaitable[T]],
+    limit_s: float,
+    clock: Clock,
+    config: ClusterConfig,
+) -> T | Failure:
+    try:
+        with clock.limit(limit_s):
+            return await action()
+    except TimeoutError:
+        message = f"{what} timed out (the limit is {limit_s:.3g} s)"
+        return Failure(remedy="outcome_unknown", message=message)
+    # Ray's node providers give up with sys.exit, which must not end the worker.
+    except SystemExit:
+        return Failure(remedy="outcome_unknown", message=f"{what} tried to exit the process")
+    except Exception as error:
+        return describe_error(error, config)
 
 
 @dataclass
@@ -56,17 +76,7 @@ class Bench:
         self, what: str, action: Callable[[], Awaitable[T]], limit_s: float | None = None
     ) -> T | Failure:
         limit_s = self.provider.call_timeout_s if limit_s is None else limit_s
-        try:
-            with self.clock.limit(limit_s):
-                return await action()
-        except TimeoutError:
-            message = f"{what} timed out (the limit is {limit_s:.3g} s)"
-            return Failure(remedy="outcome_unknown", message=message)
-        # Ray's node providers give up with sys.exit, which must not end the worker.
-        except SystemExit:
-            return Failure(remedy="outcome_unknown", message=f"{what} tried to exit the process")
-        except Exception as error:
-            return describe_error(error, self.provider.context.config)
+        return await attempt(what, action, limit_s, self.clock, self.provider.context.config)
 
     def cleaned(self, machines: Iterable[Machine]) -> tuple[Machine, ...]:
         config = self.provider.context.config

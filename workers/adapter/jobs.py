@@ -93,22 +93,22 @@ class Jobs:
         if spent:
             message = f"{MAX_DELIVERIES} adapter workers stopped while carrying out the order"
             return answer(order, Failure(remedy="outcome_unknown", message=message))
-        try:
-            return await self._perform(order)
-        except StoreError:
-            raise
-        except Exception as error:
-            # The provider returned something that its interface does not allow.
-            return answer(order, describe_error(error, None))
+        return await self._perform(order)
 
     async def _perform(self, order: Order) -> Result | None:
         await self._store.clock.read()
         async with self._benches.borrow(order) as bench:
             if isinstance(bench, Failure):
                 return await decline(order, bench, self._benches.gate)
-            provider = bench.provider.context.config.spec.provider
-            with metrics.observe_order(order, provider) as finish:
-                result = await perform(order, bench)
+            config = bench.provider.context.config
+            with metrics.observe_order(order, config.spec.provider) as finish:
+                try:
+                    result = await perform(order, bench)
+                except StoreError:
+                    raise
+                except Exception as error:
+                    # The provider returned something that its interface does not allow.
+                    result = answer(order, describe_error(error, config))
                 return finish(result) if result else None
 
     async def _answer(self, item: Item, result: Result | None) -> None:
