@@ -1,19 +1,21 @@
 """Takes over a live cluster: stops Ray's autoscaler, tags the workers, and applies the file."""
 
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from anyio import fail_after, to_thread
 
 from controlplane.client import AsyncClient
-from controlplane.config import redact
 from controlplane.model.cluster import ClusterConfig, HeadAccess
 from controlplane.model.head import HeadReport, RayNode
-from provider_adapters.base import Provider, ProviderContext, ProviderError
+from provider_adapters.base import Provider, ProviderContext
 from provider_adapters.registry import create_provider
+from workers.adapter.calls import describe_error
+from workers.bridge.errors import HeadError
 from workers.bridge.gcs import connect
 from workers.bridge.reader import read_report
-from workers.ray_monitor import find_monitors, stop_monitor
+from workers.ray_monitor import MonitorError, find_monitors, stop_monitor
 
 _MONITOR_ERROR_KEY = b"__autoscaling_error"
 
@@ -58,16 +60,16 @@ async def _adopt(
     adoption: Adoption, client: AsyncClient, config: ClusterConfig, plane_id: str, home: Path
 ) -> None:
     context = ProviderContext.under(home, plane_id, config)
-    provider = await to_thread.run_sync(create_provider, context)
     try:
-        with fail_after(3 * provider.call_timeout_s):
-            await _take_over(adoption, provider, config)
-    except ProviderError as error:
-        raise AdoptionError(redact(str(error), config)) from None
+        async with aclosing(await to_thread.run_sync(create_provider, context)) as provider:
+            with fail_after(3 * provider.call_timeout_s):
+                await _take_over(adoption, provider, config)
+    except (AdoptionError, HeadError, MonitorError):
+        raise
     except TimeoutError:
         raise AdoptionError("the provider does not answer; run this again") from None
-    finally:
-        await provider.aclose()
+    except Exception as error:
+        raise AdoptionError(describe_error(error, config).message) from None
     # Only now, since a plane that knew the cluster without its workers would buy its minimums.
     receipt = await client.apply(config)
     if receipt.outcome == "refused":

@@ -1,7 +1,7 @@
 """Finds and stops the process of Ray's own autoscaler, and no other."""
 
 import shlex
-from contextlib import suppress
+import time
 from pathlib import PurePath
 
 import psutil
@@ -32,9 +32,9 @@ def _is_monitor(command: list[str], session: str) -> bool:
 
 
 def stop_monitor(monitor: psutil.Process) -> str:
-    """Returns the command that starts it again."""
+    """Stops one that `find_monitors` gave, and returns the command that starts it again."""
+    command = shlex.join(monitor.info["cmdline"])
     try:
-        command = shlex.join(monitor.cmdline())
         # Told to share its fate with the workers, it ends them all on SIGTERM.
         if monitor.environ().get("RAY_AUTOSCALER_FATESHARE_WORKERS") != "1":
             monitor.terminate()
@@ -46,11 +46,18 @@ def stop_monitor(monitor: psutil.Process) -> str:
             )
         else:
             monitor.kill()
+        if not _ends_in_time(monitor):
+            # It may yet, and then nothing could tell its command.
+            raise MonitorError(
+                f"Ray's autoscaler (process {monitor.pid}) has not stopped; try again. "
+                f"For the way back, it was started with:\n{command}"
+            )
+    except psutil.NoSuchProcess:
+        pass
     except psutil.AccessDenied:
         raise MonitorError(
             f"Ray's autoscaler (process {monitor.pid}) belongs to another user; run this as them"
         ) from None
-    _wait_for_end(monitor)
     return command
 
 
@@ -59,12 +66,11 @@ def _is_watched(monitor: psutil.Process) -> bool:
     return parent is not None and "--block" in parent.cmdline()
 
 
-def _wait_for_end(monitor: psutil.Process) -> None:
-    # Its parent may never reap it, so `wait` alone could not tell.
-    with suppress(psutil.NoSuchProcess):
-        for _ in range(STOP_LIMIT_S * 10):
-            with suppress(psutil.TimeoutExpired):
-                monitor.wait(0.1)
-            if monitor.status() == psutil.STATUS_ZOMBIE:
-                return
-        raise MonitorError(f"Ray's autoscaler (process {monitor.pid}) has not stopped; try again")
+def _ends_in_time(monitor: psutil.Process) -> bool:
+    """Its parent may never reap it, so `wait` could not tell."""
+    give_up_at = time.monotonic() + STOP_LIMIT_S
+    while monitor.status() != psutil.STATUS_ZOMBIE:
+        if time.monotonic() > give_up_at:
+            return False
+        time.sleep(0.05)
+    return True

@@ -2,7 +2,7 @@
 
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -14,7 +14,10 @@ from workers import adoption
 pytestmark = pytest.mark.anyio
 
 RESTART = "python monitor.py --gcs-address=head:6379"
-CONFIG = ClusterConfig(spec=spec(head=HeadAccess(address="head:6379")), document={})
+SECRET = "Zx9-planted-4711"
+CONFIG = ClusterConfig(
+    spec=spec(head=HeadAccess(address="head:6379")), document={"provider": {"api_key": SECRET}}
+)
 
 
 @pytest.fixture
@@ -51,6 +54,22 @@ async def test_a_failure_after_rays_autoscaler_has_stopped_gives_the_way_back(
     assert message.endswith(RESTART)
 
 
-async def test_a_failure_before_that_does_not_call_it_stopped(provider, tmp_path):
+@pytest.mark.parametrize("step", ["build", "adopt", "list_machines"])
+async def test_a_secret_in_any_error_of_the_provider_is_not_shown(
+    provider, tmp_path, monkeypatch, step
+):
+    error = RuntimeError(f"the cloud refused {SECRET}")
+    if step == "build":
+        monkeypatch.setattr(adoption, "create_provider", Mock(side_effect=error))
+    else:
+        getattr(provider, step).side_effect = error
+    message = await failure(tmp_path)
+    assert "the cloud refused" in message
+    assert SECRET not in message
+
+
+async def test_a_failure_before_rays_autoscaler_has_stopped_does_not_call_it_stopped(
+    provider, tmp_path
+):
     provider.adopt.side_effect = TimeoutError
     assert "stopped" not in await failure(tmp_path)
