@@ -25,11 +25,13 @@ class Deployment:
 
 def read_deployments(details: Mapping[str, Any]) -> tuple[Deployment, ...]:
     """From the body of the dashboard's `GET /api/serve/applications/`."""
-    return tuple(
+    deployments = (
         _deployment(application_name, name, deployment)
         for application_name, application in sorted(details["applications"].items())
         for name, deployment in sorted(application["deployments"].items())
     )
+    # Names can hold colons, and are clipped. A repeated id would spoil the head's whole report.
+    return tuple({deployment.target.id: deployment for deployment in deployments}.values())
 
 
 def _deployment(application: str, name: str, details: Mapping[str, Any]) -> Deployment:

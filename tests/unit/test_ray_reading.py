@@ -144,6 +144,10 @@ def test_a_stored_floor_counts_until_the_newer_slot_is_used(entry):
     assert demands(floor=[], stored_floor=stored) == ()
 
 
+def test_a_stored_floor_of_nothing_asks_for_nothing():
+    assert demands(stored_floor=b'[{}, {"CPU": 0}, {"resources": {"GPU": 0}}]') == ()
+
+
 @pytest.mark.parametrize("stored", [b"\xff", b"7", b"[7]", b'[{"CPU": "many"}]'])
 def test_a_spoilt_stored_floor_is_named_and_ignored(stored):
     queue = read_queue(cluster_state([pending(1, {"CPU": 1})]), [], stored)

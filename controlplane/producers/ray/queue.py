@@ -1,6 +1,7 @@
 """Ray's pending requests, placement groups and floor as demands, one for each shape. Pure."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -127,11 +128,8 @@ def _gang_shape(gang: Any, live_nodes: Sequence[Any]) -> dict[str, Any] | None:
 
 
 def _add_stored_floor(queue: Queue, stored: bytes) -> None:
-    counts: dict[str, int] = {}
     try:
-        for entry in json.loads(stored):
-            text = json.dumps(entry, sort_keys=True)
-            counts[text] = counts.get(text, 0) + 1
+        counts = Counter(json.dumps(entry, sort_keys=True) for entry in json.loads(stored))
     except (ValueError, TypeError):
         queue.problems.add("the stored request_resources floor is not a JSON list")
         return
@@ -140,6 +138,7 @@ def _add_stored_floor(queue: Queue, stored: bytes) -> None:
         # Later releases wrap each bundle, to give it a selector.
         if not (isinstance(entry, Mapping) and isinstance(entry.get("resources"), Mapping)):
             entry = {"resources": entry}
-        if entry["resources"]:
+        # An empty request would be taken for a default actor's one CPU.
+        if not isinstance(entry["resources"], Mapping) or any(entry["resources"].values()):
             selector = entry.get("label_selector") or {}
             queue.add("reservation", count, resources=entry["resources"], label_selector=selector)
