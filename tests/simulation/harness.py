@@ -57,7 +57,7 @@ class Run:
 
     def until(self, seconds):
         self.referee.run(seconds)
-        self.figures = measure(self.world).to_json()
+        self.figures = measure(self.world)
         return self
 
     def __getattr__(self, key):

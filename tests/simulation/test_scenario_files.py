@@ -30,7 +30,7 @@ def tidegate(*arguments):
 
 
 def figures(**keys):
-    return simulate(parse_scenario(SCENARIO | keys)).to_json()
+    return simulate(parse_scenario(SCENARIO | keys))
 
 
 def printed(outcome, encoding="utf-8"):

@@ -59,6 +59,6 @@ def simulate(
 
     outcome = simulation.simulate(simulation.load_scenario(scenario))
     if json:
-        show_json(outcome.to_json())
+        show_json(outcome)
     else:
         show(simulation.render(outcome))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from controlplane.events.log import Record
@@ -19,12 +18,8 @@ MAX_EVENTS = 2000
 _ROUTINE = frozenset({"head_reported", "demand_declared", "need_changed", "share_claimed"})
 
 
-@dataclass(frozen=True)
-class Outcome:
-    figures: dict[str, Any]
-
-    def to_json(self) -> dict[str, Any]:
-        return self.figures
+Outcome = dict[str, Any]
+"""What `simulate --json` prints."""
 
 
 def simulate(scenario: Scenario) -> Outcome:
@@ -40,7 +35,7 @@ def measure(world: World) -> Outcome:
     now = world.clock.now
     verdicts = {key: value for site in sites for key, value in _verdicts(world, site).items()}
     notable = [r for r in world.store.data.log if r.event.type not in _ROUTINE]
-    figures = {
+    return {
         "created": _by_type(m for m in machines if m.created_at >= 0),
         "terminated": _by_type(m for m in machines if m.gone_at is not None),
         "final_nodes": _by_type(m for m in machines if m.gone_at is None),
@@ -67,7 +62,6 @@ def measure(world: World) -> Outcome:
             *(f"refused: {r.message}" for r in world.store.replies.values() if not r.accepted),
         ],
     }
-    return Outcome(figures)
 
 
 def _by_type(machines: Iterable[CloudMachine]) -> dict[str, int]:

@@ -1,9 +1,8 @@
 """An outcome for people: cost, waiting, and a chart of demand against nodes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
@@ -13,35 +12,34 @@ from workers.simulation.outcome import Outcome
 
 CHART_ROWS = 6
 WIDEST_CHART = 120
-Figures = Mapping[str, Any]
 
 
 def render(outcome: Outcome) -> RenderableType:
-    return _Summary(outcome.to_json())
+    return _Summary(outcome)
 
 
 @dataclass(frozen=True)
 class _Summary:
-    figures: Figures
+    outcome: Outcome
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield from _parts(self.figures, options.max_width, options.ascii_only)
+        yield from _parts(self.outcome, options.max_width, options.ascii_only)
 
 
-def _parts(figures: Figures, width: int, ascii_only: bool) -> Iterator[RenderableType]:
-    yield Text(_headline(figures), style="bold")
-    if figures["node_types"]:
+def _parts(outcome: Outcome, width: int, ascii_only: bool) -> Iterator[RenderableType]:
+    yield Text(_headline(outcome), style="bold")
+    if outcome["node_types"]:
         yield Text()
-        yield _node_table(figures)
-    if figures["waiting"]:
+        yield _node_table(outcome)
+    if outcome["waiting"]:
         yield Text()
-        yield _demand_table(figures)
+        yield _demand_table(outcome)
     yield Text()
-    yield from _chart(figures, width, ascii_only)
-    for demand_id, placed_at in figures["placed_at"].items():
-        if placed_at is None and (verdict := figures["verdicts"].get(demand_id)):
+    yield from _chart(outcome, width, ascii_only)
+    for demand_id, placed_at in outcome["placed_at"].items():
+        if placed_at is None and (verdict := outcome["verdicts"].get(demand_id)):
             yield Text(f"{demand_id}: {verdict['verdict']}: {verdict['reason']}", style="yellow")
-    for text in (*figures["notices"], *figures["warnings"]):
+    for text in (*outcome["notices"], *outcome["warnings"]):
         yield Text(text, style="yellow")
 
 
@@ -52,12 +50,12 @@ def _span(seconds: float) -> str:
     return f"{round(seconds, 1):g} s"
 
 
-def _headline(figures: Figures) -> str:
-    unpriced = [name for name, kind in figures["node_types"].items() if kind["cost"] is None]
+def _headline(outcome: Outcome) -> str:
+    unpriced = [name for name, kind in outcome["node_types"].items() if kind["cost"] is None]
     caveat = f" (no price for {', '.join(unpriced)})" if unpriced else ""
     return (
-        f"Simulated {_span(figures['duration'])}. Cost: {figures['cost']:,.2f}{caveat}. "
-        f"Peak nodes: {figures['peak_nodes']}. Refused launches: {figures['refused_launches']}."
+        f"Simulated {_span(outcome['duration'])}. Cost: {outcome['cost']:,.2f}{caveat}. "
+        f"Peak nodes: {outcome['peak_nodes']}. Refused launches: {outcome['refused_launches']}."
     )
 
 
@@ -68,28 +66,28 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
-def _node_table(figures: Figures) -> Table:
+def _node_table(outcome: Outcome) -> Table:
     table = _table("node type", "created", "terminated", "at the end", "node hours", "cost")
-    for name, kind in figures["node_types"].items():
+    for name, kind in outcome["node_types"].items():
         counts = (
-            str(figures[key].get(name, 0)) for key in ("created", "terminated", "final_nodes")
+            str(outcome[key].get(name, 0)) for key in ("created", "terminated", "final_nodes")
         )
         cost = "unknown" if kind["cost"] is None else f"{kind['cost']:,.2f}"
         table.add_row(Text(name), *counts, f"{kind['node_hours']:,.2f}", cost)
     return table
 
 
-def _demand_table(figures: Figures) -> Table:
+def _demand_table(outcome: Outcome) -> Table:
     table = _table("demand", "requests", "mean wait", "all placed at")
-    for name, wait in figures["waiting"].items():
-        placed_at = figures["placed_at"][name]
+    for name, wait in outcome["waiting"].items():
+        placed_at = outcome["placed_at"][name]
         placed = f"{wait['unplaced']:,} not placed" if placed_at is None else _span(placed_at)
         table.add_row(Text(name), f"{wait['count']:,}", _span(wait["mean_seconds"]), placed)
     return table
 
 
-def _chart(figures: Figures, width: int, ascii_only: bool) -> Iterator[Text]:
-    timeline = figures["timeline"]
+def _chart(outcome: Outcome, width: int, ascii_only: bool) -> Iterator[Text]:
+    timeline = outcome["timeline"]
     margin = len(f"{max(*timeline['demand'], *timeline['nodes']):,}")
     columns = max(min(width, WIDEST_CHART) - margin - 2, 20)
     demand, waiting, nodes = (_fit(timeline[k], columns) for k in ("demand", "waiting", "nodes"))
@@ -102,7 +100,7 @@ def _chart(figures: Figures, width: int, ascii_only: bool) -> Iterator[Text]:
     yield Text("Nodes")
     yield from _bars([(nodes, solid, "blue")], margin, axis)
     yield Text(" " * (margin + 2) + base * columns, style="dim")
-    yield Text(" " * (margin + 2) + "0" + _span(figures["duration"]).rjust(columns - 1))
+    yield Text(" " * (margin + 2) + "0" + _span(outcome["duration"]).rjust(columns - 1))
 
 
 def _fit(values: Sequence[int], columns: int) -> list[int]:
