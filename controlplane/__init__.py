@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from controlplane.client import AsyncClient, Client, InfeasibleDemandError
-    from controlplane.model.demand import Demand, Verdict
+    from controlplane.client import AsyncClient, Client, InfeasibleDemandError, StoreError
+    from controlplane.model.demand import Demand
     from controlplane.model.head import DrainAnswer, HeadReport, RayNode
 
 __all__ = [
@@ -16,12 +16,12 @@ __all__ = [
     "HeadReport",
     "InfeasibleDemandError",
     "RayNode",
-    "Verdict",
+    "StoreError",
 ]
 
 _MODULES = {
-    **dict.fromkeys(("AsyncClient", "Client", "InfeasibleDemandError"), "client"),
-    **dict.fromkeys(("Demand", "Verdict"), "model.demand"),
+    **dict.fromkeys(("AsyncClient", "Client", "InfeasibleDemandError", "StoreError"), "client"),
+    "Demand": "model.demand",
     **dict.fromkeys(("DrainAnswer", "HeadReport", "RayNode"), "model.head"),
 }
 

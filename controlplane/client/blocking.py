@@ -4,19 +4,16 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from controlplane.client.head import AsyncHeadLink
 from controlplane.client.lease import AsyncLease, DemandsLike
 from controlplane.client.plane import AsyncClient
 from controlplane.client.producer import Producer
-from controlplane.model.demand import Demand, Verdict
+from controlplane.model.demand import Demand
 from controlplane.model.head import HeadReport
 from controlplane.model.view import ClusterView
-
-if TYPE_CHECKING:
-    from controlplane.events.log import Record
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -100,22 +97,8 @@ class _BlockingProducer(_Blocking[SomeProducer]):
             self._thread.wait(self._twin.close)
 
     @property
-    def cluster(self) -> str:
-        return self._twin.cluster
-
-    @property
-    def incarnation(self) -> str:
-        return self._twin.incarnation
-
-    @property
-    def seq(self) -> int:
-        return self._twin.seq
-
-    @property
     def view(self) -> ClusterView | None:
         return self._twin.view
-
-    next_view = _blocking(Producer.next_view)
 
 
 class Lease(_BlockingProducer[AsyncLease]):
@@ -133,9 +116,12 @@ class Lease(_BlockingProducer[AsyncLease]):
         return self._twin.demands
 
     @property
-    def latest_verdicts(self) -> dict[str, Verdict] | None:
-        """By demand id, or None until the plane has seen the newest update."""
-        return self._thread.call(lambda: self._twin.latest_verdicts)
+    def incarnation(self) -> str:
+        return self._twin.incarnation
+
+    @property
+    def seq(self) -> int:
+        return self._twin.seq
 
     verdicts = _blocking(AsyncLease.verdicts)
     wait_for_capacity = _blocking(AsyncLease.wait_for_capacity)
@@ -147,8 +133,8 @@ class HeadLink(_BlockingProducer[AsyncHeadLink]):
     def now(self) -> float:
         return self._twin.now()
 
-    def report(self, report: HeadReport, at: float | None = None, trace: str = "") -> None:
-        self._thread.call(lambda: self._twin.report(report, at, trace))
+    def report(self, report: HeadReport, at: float | None = None) -> None:
+        self._thread.call(lambda: self._twin.report(report, at))
 
     def unreachable(self, reason: str) -> None:
         self._thread.call(lambda: self._twin.unreachable(reason))
@@ -158,17 +144,14 @@ class HeadLink(_BlockingProducer[AsyncHeadLink]):
         return self._thread.call(lambda: self._twin.followed)
 
     verdicts = _blocking(AsyncHeadLink.verdicts)
-    relay = _blocking(AsyncHeadLink.relay)
+    next_view = _blocking(AsyncHeadLink.next_view)
 
 
 class Client(_Blocking[AsyncClient]):
-    """One plane, from any number of threads. Its methods are those of `AsyncClient`."""
+    """One plane, from any number of threads."""
 
-    def __init__(
-        self, url: str | None = None, plane: str | None = None, *, who: str | None = None
-    ) -> None:
-        super().__init__(AsyncClient(url, plane, who=who), _LoopThread())
-        self.plane = self._twin.plane
+    def __init__(self, url: str | None = None, plane: str | None = None) -> None:
+        super().__init__(AsyncClient(url, plane), _LoopThread())
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -199,24 +182,4 @@ class Client(_Blocking[AsyncClient]):
         """A link through which the caller acts as the cluster's head."""
         return HeadLink(self._thread.wait(lambda: self._twin.head(cluster)), self._thread)
 
-    def follow(self, cluster: str | None = None, *, after: int | None = None) -> "Iterator[Record]":
-        """Events as they happen, by default from this call on."""
-        if after is None:
-            after = self._thread.wait(self._twin.store.log.end).seq
-        records = self._twin.follow(cluster, after=after)
-        return iter(lambda: self._thread.wait(records.__anext__), None)
-
-    clusters = _blocking(AsyncClient.clusters)
-    view = _blocking(AsyncClient.view)
     status = _blocking(AsyncClient.status)
-    explain = _blocking(AsyncClient.explain)
-    events = _blocking(AsyncClient.events)
-    apply = _blocking(AsyncClient.apply)
-    delete = _blocking(AsyncClient.delete)
-    release = _blocking(AsyncClient.release)
-    pause = _blocking(AsyncClient.pause)
-    resume = _blocking(AsyncClient.resume)
-    drain = _blocking(AsyncClient.drain)
-    retry = _blocking(AsyncClient.retry)
-    sweep = _blocking(AsyncClient.sweep)
-    claim = _blocking(AsyncClient.claim)

@@ -32,18 +32,21 @@ class AsyncHeadLink(Producer):
         """Redis's clock, on which `idle_since` and `at` are given."""
         return self._store.clock.now()
 
-    def report(self, report: HeadReport, at: float | None = None, trace: str = "") -> None:
+    def report(self, report: HeadReport, at: float | None = None) -> None:
         """Never waits. `at` is `now()` from just before the head was read."""
         if not isinstance(report, HeadReport):
             raise TypeError("report() takes a HeadReport")
-        if self._take(report, at, previous := self._reading):
-            trace = trace or demand_trace(self.cluster, HEAD, _demands(report), _demands(previous))
+        if at is not None and not math.isfinite(at):
+            raise ValueError("at: give the value of now() from just before the reading")
+        previous = self._reading
+        if self._take(report, at):
+            trace = demand_trace(self.cluster, HEAD, _demands(report), _demands(previous))
             # A state that was never sent passes its trace on.
             self._trace = trace or (self._trace if self.seq > self._sent_seq + 1 else "")
 
     def unreachable(self, reason: str) -> None:
         """Says why the head could not be read. The reason must hold no secret."""
-        self._take(reason, None, self._reading)
+        self._take(str(reason), None)
 
     @property
     def followed(self) -> bool:
@@ -71,12 +74,12 @@ class AsyncHeadLink(Producer):
         with anyio.CancelScope(shield=True):
             await self._stop()
 
-    def _take(self, reading: HeadReport | str, at: float | None, before: HeadReport | str) -> bool:
+    def _take(self, reading: HeadReport | str, at: float | None) -> bool:
         """Returns whether the reading is a new state."""
         self._require_open()
         moment = time.monotonic()
         self._read_at = moment - (0 if at is None else max(self.now() - at, 0))
-        if self.seq and (reading is before or reading == before):
+        if self.seq and (reading is self._reading or reading == self._reading):
             if moment >= self._anything_sent_at + self._beat_s:
                 self._news.set()
             return False

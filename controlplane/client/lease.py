@@ -59,11 +59,6 @@ class AsyncLease(Producer):
             self.demands = checked
             self._changed()
 
-    @property
-    def latest_verdicts(self) -> dict[str, Verdict] | None:
-        """By demand id, or None until the plane has seen the newest update."""
-        return self._current_verdicts(self.incarnation)
-
     async def verdicts(self, timeout_s: float | None = None) -> dict[str, Verdict]:
         """Waits for verdicts that reflect the newest update."""
         return await self._await_verdicts(self.incarnation, timeout_s)

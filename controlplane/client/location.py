@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from controlplane.client.errors import NoPlaneError
+from controlplane.store.keys import DEFAULT_PLANE
 
-DEFAULT_PLANE = "default"
 MAX_SOCKET_PATH_BYTES = 100
 """A Unix socket's path must fit in 104 bytes on macOS and 108 on Linux."""
 

@@ -8,12 +8,11 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from controlplane.client.location import plane_name, redis_url
-from controlplane.store import Store, StoreError, StoreUnavailableError
+from controlplane.store import Store, StoreError
 
 if TYPE_CHECKING:
     from controlplane.client.answers import PlaneStatus, Receipt
@@ -23,26 +22,23 @@ if TYPE_CHECKING:
     from controlplane.events.log import Record
     from controlplane.model.cluster import ClusterConfig, PlaneLimits
     from controlplane.model.status import Explanation
-    from controlplane.model.view import ClusterView
 
 REPLY_WAIT_S = 10.0
-RECONNECT_S = 0.5
 
 
 class AsyncClient:
     """One plane, from one asyncio event loop. It connects on first use, and again as needed.
 
-    `who` is recorded with each command; the default is `user@host`.
+    `declare`, `head`, `status` and `close` are public. The rest serves Tidegate's own commands and
+    roles, and may change.
     """
 
-    def __init__(
-        self, url: str | None = None, plane: str | None = None, *, who: str | None = None
-    ) -> None:
-        self._attach(Store(redis_url(url), plane_name(plane)), who, owns_store=True)
+    def __init__(self, url: str | None = None, plane: str | None = None) -> None:
+        self._attach(Store(redis_url(url), plane_name(plane)), who=None, owns_store=True)
 
     @classmethod
     def over(cls, store: Store, *, who: str | None = None) -> Self:
-        """A client that shares `store`, and leaves it open."""
+        """A client that shares `store`, and leaves it open. The log names `who`, or `user@host`."""
         client = cls.__new__(cls)
         client._attach(store, who, owns_store=False)
         return client
@@ -94,13 +90,6 @@ class AsyncClient:
         self._producers.add(producer)
         producer._start(on_stop=self._producers.discard)
 
-    async def clusters(self) -> list[str]:
-        return await self.store.statuses.cluster_names()
-
-    async def view(self, cluster: str) -> ClusterView | None:
-        """What the cluster's producers see, or None if the plane does not know it."""
-        return (await self.store.inboxes.view(cluster)).view
-
     async def status(self, cluster: str | None = None, *, at: float | None = None) -> PlaneStatus:
         """The plane now, or at a retained moment given in seconds since the epoch."""
         from controlplane.client import reading
@@ -108,6 +97,9 @@ class AsyncClient:
         if at is None:
             return await reading.current_status(self.store, cluster)
         return await reading.past_status(self.store, cluster, at)
+
+    async def clusters(self) -> list[str]:
+        return await self.store.statuses.cluster_names()
 
     async def explain(self, id: str) -> list[Explanation]:
         """Why, for every demand, launch and node with that id."""
@@ -126,31 +118,6 @@ class AsyncClient:
             found += [record for record in page if cluster in (None, record.cluster)]
             after = page[-1].seq
         return found[:limit]
-
-    async def follow(
-        self,
-        cluster: str | None = None,
-        *,
-        after: int | None = None,
-        on_outage: Callable[[StoreError], object] = lambda _: None,
-    ) -> AsyncGenerator[Record, None]:
-        """Events as they happen, by default from now on. It outlasts outages of Redis."""
-        if after is None:
-            after = (await self.store.log.end()).seq
-        was_away = False
-        while True:
-            try:
-                await self.store.clock.sync()
-                was_away = False
-                async for record in self.store.log.follow(after):
-                    after = record.seq
-                    if cluster in (None, record.cluster):
-                        yield record
-            except StoreUnavailableError as error:
-                if not was_away:
-                    on_outage(error)
-                was_away = True
-                await asyncio.sleep(RECONNECT_S)
 
     async def apply(
         self, config: ClusterConfig | PlaneLimits, *, wait_s: float = REPLY_WAIT_S

@@ -41,7 +41,7 @@ async def explanations(store: Store, id: str) -> list[Explanation]:
     return explain(state, id, await store.clock.read())
 
 
-def unknown_cluster(plane: str, name: str, known: Collection[str]) -> UnknownClusterError:
+def _unknown_cluster(plane: str, name: str, known: Collection[str]) -> UnknownClusterError:
     likely = get_close_matches(name, known) or sorted(known)[:10]
     hint = f"did you mean {' or '.join(likely)}?" if likely else "it has no clusters"
     return UnknownClusterError(f"plane {plane!r} has no cluster {name!r}; {hint}")
@@ -56,7 +56,7 @@ def _assemble(
     clusters: Mapping[str, Mapping[str, Any]],
 ) -> PlaneStatus:
     if only is not None and only not in clusters:
-        raise unknown_cluster(store.plane, only, clusters)
+        raise _unknown_cluster(store.plane, only, clusters)
     usages = [cluster["usage"] for cluster in clusters.values()]
     return PlaneStatus.model_validate(
         {

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import typer
 
-from controlplane import Client
 from tests.support.live_plane import reporting
+from tests.support.operator_client import OperatorClient
 from tests.support.research_cluster import cluster_config, cluster_document
 from workers.cli.app import build_app
 
@@ -32,7 +32,7 @@ def cloud(own_environment, start_roles, redis_url, plane, monkeypatch, yaml_file
 
 @pytest.mark.parametrize("example", blocks("client.md", "python"), ids=lambda _: "example")
 def test_each_client_example_prints_what_its_comments_say(example, cloud, capsys):
-    with Client() as client:
+    with OperatorClient() as client:
         client.apply(cluster_config(), wait_s=60)
         with nullcontext() if ".head(" in example else reporting(client, cloud):
             exec(example, {})

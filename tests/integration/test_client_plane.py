@@ -3,16 +3,17 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
 
 import pytest
 
 import controlplane
-from controlplane import AsyncClient, Client, InfeasibleDemandError
-from controlplane.client import NoPlaneError, UnknownClusterError, asking
+from controlplane import AsyncClient, Client, InfeasibleDemandError, StoreError
+from controlplane.client import asking
 from controlplane.model.cluster import PlaneLimits
 from tests.support.live_plane import reporting
+from tests.support.operator_client import OperatorClient
 from tests.support.research_cluster import cluster_config
+from tests.support.services import free_port
 from tests.support.waiting import wait_for
 
 
@@ -22,7 +23,7 @@ def cpus(count, each=1):
 
 @pytest.fixture
 def client(redis_url, plane):
-    with Client(redis_url, plane, who="tester") as opened:
+    with OperatorClient(redis_url, plane) as opened:
         yield opened
 
 
@@ -117,33 +118,39 @@ def test_a_command_waits_for_a_leader_that_starts_later(
     assert wait_for(client.clusters, "the queued command") == ["research"]
 
 
-def test_events_are_paged_filtered_and_followed(client, cloud):
-    following = client.follow("research")
+def test_events_are_paged_and_filtered(client, cloud):
     client.apply(PlaneLimits(max_nodes=3), wait_s=60)
     client.pause("research", wait_s=60)
-    client.resume("research", wait_s=60)
-    seen = list(takewhile(lambda r: getattr(r.event, "paused", True), following))
+    seen = client.events("research")
     assert {record.cluster for record in seen} == {"research"}
     [pause] = [record for record in seen if record.event.type == "pause_set"]
-    assert pause.event.by == "tester"
     assert [record.seq for record in client.events(after=1, limit=2)] == [2, 3]
     assert client.events("research", after=pause.seq - 1, limit=1) == [pause]
 
 
 def test_an_unknown_cluster_gets_a_suggestion(client, cloud):
-    with pytest.raises(UnknownClusterError, match="did you mean research"):
+    with pytest.raises(LookupError, match="did you mean research"):
         client.status("reserch")
     assert client.pause("reserch", wait_s=60).outcome == "refused"
 
 
 def test_without_a_server_the_client_says_how_to_get_one(own_environment):
-    with pytest.raises(NoPlaneError, match="tidegate up"):
+    with pytest.raises(ConnectionError, match="tidegate up"):
         Client()
 
 
-def test_the_blocking_client_has_every_method_of_the_async_one():
-    public = {name for name in vars(AsyncClient) if not name.startswith("_")} - {"over"}
-    assert public <= set(vars(Client))
+def test_an_unreachable_redis_fails_a_reading_with_the_public_error():
+    with Client(f"redis://127.0.0.1:{free_port()}") as client, pytest.raises(StoreError):
+        client.status()
+
+
+def test_the_public_api_is_what_has_been_promised():
+    assert " ".join(controlplane.__all__) == (
+        "AsyncClient Client Demand DrainAnswer HeadReport InfeasibleDemandError RayNode StoreError"
+    )
+    methods = {name for name in vars(Client) if not name.startswith("_")}
+    assert methods == {"close", "declare", "head", "status"}
+    assert methods <= set(vars(AsyncClient))
 
 
 def test_importing_the_package_loads_nothing_until_a_name_is_used():

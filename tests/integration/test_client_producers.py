@@ -112,12 +112,13 @@ async def test_verdicts_on_an_older_state_are_never_returned(client, leader):
     fits = {"etl": Verdict(verdict="fits", reason="room")}
     await leader.accept(lease, verdicts={lease.incarnation: fits})
     lease.update(tasks(500))
-    assert lease.latest_verdicts is None
+    with pytest.raises(TimeoutError):
+        await lease.verdicts(0)
     with pytest.raises(TimeoutError, match="is a reconciler running"):
         await lease.wait_for_capacity(0.1)
     blocked = {"etl": Verdict(verdict="blocked", reason="max_workers")}
     await leader.accept(lease, verdicts={lease.incarnation: blocked})
-    assert await lease.verdicts() == blocked
+    assert await lease.verdicts(0) == blocked
     with pytest.raises(TimeoutError, match="etl is blocked: max_workers"):
         await lease.wait_for_capacity(0.01)
 
@@ -259,6 +260,23 @@ async def test_an_unreachable_head_repeats_its_reason_and_then_reports_in_full(c
     assert {message.type for message in leader.messages()} == {"unreachable"}
     link.report(report(1))
     assert await eventually(lambda: leader.messages("report"), "the report")
+
+
+async def test_a_head_may_give_the_error_itself_as_the_reason(client, leader):
+    link = await client.head("c")
+    link.unreachable(OSError("no route"))
+    [sent, *_] = await eventually(leader.messages, "the reason")
+    assert (sent.type, sent.reason) == ("unreachable", "no route")
+    link.report(report(1))
+    assert await eventually(lambda: leader.messages("report"), "the report")
+
+
+@pytest.mark.parametrize("at", [float("nan"), float("-inf")])
+async def test_a_reading_with_no_real_time_is_refused(client, at):
+    link = await client.head("c")
+    with pytest.raises(ValueError, match="at: "):
+        link.report(report(1), at)
+    assert link.seq == 0
 
 
 async def test_a_link_relays_only_for_its_own_cluster(client):

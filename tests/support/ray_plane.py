@@ -6,10 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from controlplane.client import Client
 from controlplane.config import load_cluster_document, merge
 from controlplane.model.lifecycle import FINISHED
 from provider_adapters.process.node import LocalNode
+from tests.support.operator_client import OperatorClient as Client
 from tests.support.ray_head import clean_environment, kill_all
 from tests.support.waiting import wait_for
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from controlplane.client import AsyncClient
 from controlplane.events import log
 from controlplane.reports import narrate
+from controlplane.store import StoreUnavailableError
 from workers.cli.output import console, printable, show, show_json, warn
 from workers.cli.render.parts import clock, plain
 
@@ -17,6 +18,7 @@ ROUTINE = (log.HeadReported, log.NeedChanged, log.ShareClaimed, log.TypeDescribe
 BAD = (log.LaunchFailed, log.HeadSilenced, log.ClusterQuarantined)
 WORRYING = (log.WorkPostponed, log.FitDoubted, log.PauseSet)
 PAGE = 500
+RECONNECT_S = 0.5
 
 
 @dataclass
@@ -46,13 +48,24 @@ class Narrator:
         return found[-count:]
 
     async def follow(self, after: int | None) -> None:
-        records = self.client.follow(
-            self.cluster, after=after, on_outage=lambda error: warn(f"{error}; trying again")
-        )
-        async for record in records:
-            if self._wanted(record):
-                # A reader that stalls must not stall the roles that share this event loop.
-                await anyio.to_thread.run_sync(self.print, [record], abandon_on_cancel=True)
+        """Prints what follows number `after`, or what is new. It outlasts outages of Redis."""
+        store, was_away = self.client.store, False
+        if after is None:
+            after = (await store.log.end()).seq
+        while True:
+            try:
+                await store.clock.sync()
+                was_away = False
+                async for record in store.log.follow(after):
+                    after = record.seq
+                    if self._wanted(record):
+                        # A reader that stalls must not stall the roles on this event loop.
+                        await anyio.to_thread.run_sync(self.print, [record], abandon_on_cancel=True)
+            except StoreUnavailableError as error:
+                if not was_away:
+                    warn(f"{error}; trying again")
+                was_away = True
+                await anyio.sleep(RECONNECT_S)
 
     def print(self, records: list[log.Record]) -> None:
         self.make_room_for(record.cluster for record in records)
@@ -66,7 +79,8 @@ class Narrator:
         self._name_width = min(max([self._name_width, *map(len, names)]), 24)
 
     def _wanted(self, record: log.Record) -> bool:
-        return self.routine or not isinstance(record.event, ROUTINE)
+        is_shown = self.routine or not isinstance(record.event, ROUTINE)
+        return is_shown and self.cluster in (None, record.cluster)
 
     def _print_line(self, record: log.Record) -> None:
         name = printable(record.cluster or "plane").ljust(self._name_width)

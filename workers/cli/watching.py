@@ -6,7 +6,8 @@ import anyio
 from rich.console import Group
 from rich.live import Live
 
-from controlplane.client import AsyncClient, PlaneStatus, UnknownClusterError
+from controlplane.client import AsyncClient, PlaneStatus
+from controlplane.client.errors import UnknownClusterError
 from controlplane.store import StoreError
 from workers.cli.output import Printable, console, show, show_json, warn
 from workers.cli.render.parts import plain
