@@ -8,14 +8,14 @@ __all__ = [
     "current_trace",
     "demand_trace",
     "engine_tracer",
-    "setup_logging",
     "setup_telemetry",
+    "setup_tracing",
     "span",
     "trace_url",
 ]
 
 
-def setup_telemetry(role: str) -> None:
+def setup_telemetry(role: str, *, narrating: bool = False) -> None:
     """Sets up a role's logs and traces from the environment. Call it once, at the start."""
-    setup_logging(role)
+    setup_logging(role, narrating=narrating)
     setup_tracing(role)

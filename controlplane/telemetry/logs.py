@@ -45,10 +45,14 @@ class _Formatter(logging.Formatter):
         return json.dumps(line | _fields(record))
 
 
-def setup_logging(role: str, level: str = "info") -> None:
-    """Obeys `TIDEGATE_LOG_FORMAT` (text on a terminal, else JSON) and `TIDEGATE_LOG_LEVEL`."""
-    style = os.environ.get("TIDEGATE_LOG_FORMAT") or ("text" if sys.stderr.isatty() else "json")
-    level = (os.environ.get("TIDEGATE_LOG_LEVEL") or level).lower()
+def setup_logging(role: str, *, narrating: bool) -> None:
+    """Obeys `TIDEGATE_LOG_FORMAT` and `TIDEGATE_LOG_LEVEL`.
+
+    Lines that stand among a narration are by default text, and only warnings: it says the rest.
+    """
+    for_people = narrating or sys.stderr.isatty()
+    style = os.environ.get("TIDEGATE_LOG_FORMAT") or ("text" if for_people else "json")
+    level = (os.environ.get("TIDEGATE_LOG_LEVEL") or ("warning" if narrating else "info")).lower()
     if style not in ("json", "text"):
         raise ValueError(f"TIDEGATE_LOG_FORMAT: {style!r} is unknown; use json or text")
     if level.upper() not in logging.getLevelNamesMapping():

@@ -10,6 +10,7 @@ import pytest
 
 from controlplane import Client
 from controlplane.store.keys import Keys
+from tests.support.fixtures_cli import account_url
 from tests.support.live_plane import reporting
 from tests.support.research_cluster import cluster_document
 from tests.support.services import free_port
@@ -106,6 +107,7 @@ def test_each_brake_is_an_event_that_says_who_asked(tidegate, cloud, nodes):
         (("pause", "ghost"), "ghost"),
         (("status", "ghost"), "ghost"),
         (("events", "ghost"), "ghost"),
+        (("events", "ghost", "--after", 0), "ghost"),
         (("delete", "ghost"), "ghost"),
         (("drain", "ghost"), "ghost"),
         (("retry", "research", "ghost"), "ghost"),
@@ -135,6 +137,7 @@ def test_delete_asks_first(tidegate, cloud, nodes, client):
 def test_release_forgets_a_cluster_and_ends_nothing(tidegate, cloud, nodes):
     assert tidegate("release", "research").code == 0
     assert tidegate("status", "--json").json["clusters"] == []
+    assert tidegate("events", "research", "--after", 10**6, "--json").json == {"events": []}
     assert len(cloud.running()) == 2
 
 
@@ -174,7 +177,7 @@ def test_one_bad_file_stops_the_whole_apply(tidegate, cloud, yaml_file, client):
     assert tidegate("apply", good, bad).code == 2
     limits = yaml_file({"limits": {"max_nodes": 7}}, "limits.yaml")
     assert tidegate("apply", limits).code == 0
-    assert client.clusters() == ["research"]
+    assert [cluster.name for cluster in client.status().clusters] == ["research"]
     assert "0 of 7 nodes" in tidegate("status").out
 
 
@@ -226,6 +229,15 @@ def test_follow_and_watch_print_changes_until_interrupted(tidegate, cloud, spawn
     assert numbers == list(range(1, len(numbers) + 1))
 
 
+def test_following_one_cluster_leaves_the_rest_out(tidegate, cloud, spawn):
+    follow = spawn("events", "research", "--follow", "--json", "--after", 0)
+    follow.until_it_says("cluster_applied")
+    tidegate("pause")
+    tidegate("retry", "research", "c4")
+    assert follow.until_it_says("type_reset").stop() == 0
+    assert {json.loads(line)["cluster"] for line in follow.output.splitlines()} == {"research"}
+
+
 def test_an_exported_log_is_imported_into_an_empty_plane(tidegate, nodes, plane, tmp_path):
     file, copy = tmp_path / "plane.log", f"{plane}-copy"
     count = tidegate("log", "export", file, "--json").json["events"]
@@ -254,9 +266,7 @@ def test_a_malformed_inbox_entry_is_listed_with_its_reason(tidegate, cloud, raw_
 
 def test_the_printed_acl_command_makes_a_working_account(tidegate, own_redis):
     own_redis.call(*tidegate("acl", "viewer").out.split())
-    account = tidegate("acl", "viewer", "--user", "watcher", "--json").json
-    own_redis.call(*account["command"].split())
-    url = own_redis.url.replace("//", f"//watcher:{account['password']}@")
+    url = account_url(tidegate, own_redis, "viewer")
     assert tidegate("status", "--redis", url).code == 0
     assert tidegate("pause", "--redis", url).code == 1
     assert tidegate("acl", "head").code == 2

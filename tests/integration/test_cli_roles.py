@@ -1,5 +1,6 @@
 """`up` and `run` as real processes, with the embedded Redis."""
 
+import json
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ import redis
 
 from controlplane import Client
 from controlplane.client.location import embedded_socket, redis_url, tidegate_home
+from tests.support.fixtures_cli import account_url
 from tests.support.research_cluster import cluster_document
 from tests.support.services import free_port, program
 from tests.support.waiting import wait_for
@@ -58,7 +60,7 @@ def test_up_runs_everything_keeps_its_state_and_leaves_no_process(
     assert urllib.request.urlopen(page).status == 200
     up.until_it_says(f"the head at {address} is unreachable")
     with Client() as client:
-        assert client.clusters() == ["research"]
+        assert [cluster.name for cluster in client.status().clusters] == ["research"]
     plane_id = tidegate("status", "--json").json["plane_id"]
 
     second = spawn("up", cluster_file)
@@ -166,6 +168,34 @@ def test_roles_run_apart_and_hand_over_on_sigterm(spawn, tidegate, own_redis, cl
     assert reconciler.stop() == 0
     assert tidegate("status", "--json", *where).json["leader"] is None
     assert [role.stop(signal.SIGINT) for role in others] == [0, 0]
+
+
+def test_the_page_runs_apart_on_a_viewers_account(
+    spawn, tidegate, start_roles, own_redis, cluster_file
+):
+    web = spawn("run", "web", "--redis", account_url(tidegate, own_redis, "viewer"))
+    start_roles(own_redis.url, "default")
+    assert tidegate("apply", cluster_file, "--redis", own_redis.url).code == 0
+    page = web.until_it_says("Running web").output.partition("Page: ")[2].split()[0]
+
+    def feed():
+        with urllib.request.urlopen(f"{page}api/events") as response:
+            return [event["type"] for event in json.load(response)["events"]]
+
+    wait_for(lambda: "cluster_applied" in feed(), "the page to show the cluster")
+    assert urllib.request.urlopen(f"{page}readyz").status == 200
+    assert web.stop() == 0
+    assert own_redis.call("ACL", "LOG") == []
+
+
+def test_up_says_that_it_leaves_the_heads_that_it_starts(spawn, cluster_file, yaml_file):
+    # No real Ray starts, so the test has none to end.
+    headless = cluster_document(cluster_name="local", provider={"python": program("false")})
+    del headless["ray_address"]
+    up = spawn("up", "--no-web", cluster_file, yaml_file(headless, "local.yaml"))
+    wait_for(lambda: up.output.count("applied the file") == 2, "both clusters")
+    assert up.stop() == 0
+    assert "Left running: any Ray head that it started for local." in up.output
 
 
 def test_planted_secrets_appear_nowhere(

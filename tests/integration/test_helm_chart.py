@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.fixtures_cli import account_url
+from tests.support.kuberay_operator import ray_cluster
 from tests.support.services import program
 from tests.support.waiting import wait_for
 
@@ -64,6 +66,15 @@ def test_without_kuberay_no_role_may_call_kubernetes(helm):
     assert [pod["automountServiceAccountToken"] for pod in pods] == [False] * 4
 
 
+def test_a_role_can_be_turned_off_or_scaled_to_nothing(helm):
+    documents = render(helm, "--set=roles.web.enabled=false,roles.head.replicas=0")
+    replicas = {
+        d["metadata"]["name"]: d["spec"]["replicas"] for d in documents if d["kind"] == "Deployment"
+    }
+    assert replicas == {"tidegate-reconciler": 2, "tidegate-adapter": 2, "tidegate-head": 0}
+    assert "Service" not in {document["kind"] for document in documents}
+
+
 def test_the_operators_rules_are_the_alert_file(helm):
     [rules] = [d for d in render(helm, MONITORING) if d["kind"] == "PrometheusRule"]
     assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
@@ -80,6 +91,24 @@ def test_each_pod_is_admitted_as_restricted_and_its_command_parses(
     assert {"livenessProbe", "readinessProbe"} <= set(container)
     by_reference = {setting["name"] for setting in container["env"] if "valueFrom" in setting}
     assert by_reference == {"TIDEGATE_REDIS_URL", *(["TIDEGATE_WEB_TOKEN"] * (role == "web"))}
+
+
+def test_discovery_runs_with_the_charts_arguments_and_permissions(
+    deployments, kubernetes, spawn, tidegate, start_roles, own_redis, monkeypatch
+):
+    start_roles(own_redis.url, "default")
+    path = "/apis/ray.io/v1/namespaces/chart-ray/rayclusters"
+    kubernetes.post(path, ray_cluster("unlabelled", "chart-ray"))
+    kubernetes.post(path, ray_cluster("wanted", "chart-ray", labels={"tidegate.io/scale": "true"}))
+    token = kubernetes.account_token("chart", "tidegate-discovery")
+    monkeypatch.setenv("KUBECONFIG", kubernetes.kubeconfig_for(token))
+    monkeypatch.setenv("TIDEGATE_REDIS_URL", account_url(tidegate, own_redis, "operator"))
+    [container] = deployments["discovery"]["spec"]["template"]["spec"]["containers"]
+    discovery = spawn(*(word for word in container["args"] if not word.startswith("--health")))
+    discovery.until_it_says("wanted is created")
+    assert discovery.stop() == 0
+    assert [one["name"] for one in tidegate("status", "--json").json["clusters"]] == ["wanted"]
+    assert own_redis.call("ACL", "LOG") == []
 
 
 def test_each_role_may_do_only_what_it_needs(deployments, kubernetes):

@@ -61,6 +61,13 @@ def tidegate(own_environment, capsys, monkeypatch):
     console.cache_clear()
 
 
+def account_url(tidegate, server, role):
+    """Makes the account that `tidegate acl` prints on a `RedisProcess`."""
+    account = tidegate("acl", role, "--json").json
+    server.call(*account["command"].split())
+    return server.url.replace("//", f"//{account['user']}:{account['password']}@")
+
+
 class Spawned:
     def __init__(self, arguments, log):
         self._log = log

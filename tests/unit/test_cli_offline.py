@@ -1,12 +1,17 @@
 """Commands that need no server, and how errors end."""
 
+import re
+import tomllib
 from datetime import UTC, datetime
 
 import pytest
+import yaml
 
+from tests.support.fixtures_cli import ROOT
 from tests.support.research_cluster import cluster_document
 from tests.support.services import free_port
 from workers.cli.app import PANELS
+from workers.cli.failure import report_failure
 from workers.cli.moments import parse_moment
 
 BIG = {"resources": {"CPU": 8, "memory": "32Gi"}, "max_workers": 3, "node_config": {}}
@@ -62,6 +67,13 @@ def test_a_long_plan_keeps_the_infeasible_demand_in_view(tidegate, cluster, yaml
     text = tidegate("plan", cluster, "--demand", yaml_file({"demands": many + DEMANDS}, "d")).out
     assert "huge · INFEASIBLE" in text
     assert "and 32 more" in text
+
+
+def test_plan_says_that_it_leaves_the_planes_limits_out(tidegate, cluster, demand):
+    cluster.write_text(yaml.safe_dump_all([cluster_document(), {"limits": {"max_nodes": 1}}]))
+    ran = tidegate("plan", cluster, "--demand", demand, "--json")
+    assert ran.json["launch"] == {"c4": 3}
+    assert "limits are left out" in ran.err
 
 
 def test_plan_names_a_head_that_it_cannot_reach(tidegate, cluster):
@@ -123,8 +135,28 @@ def test_a_bug_ends_in_one_message_unless_debugging(tidegate, cluster, monkeypat
     assert ran.code == 1
     assert "unexpected KeyError" in ran.err
     monkeypatch.setenv("TIDEGATE_DEBUG", "1")
-    with pytest.raises(ExceptionGroup):
-        tidegate("check", cluster)
+    assert "Traceback" in tidegate("check", cluster).err
+
+
+def test_debugging_leaves_the_exit_code_as_it_is(tidegate, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIDEGATE_DEBUG", "1")
+    ran = tidegate("check", tmp_path / "missing.yaml")
+    assert (ran.code, "Traceback" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize("extra", ["aws", "kuberay"])
+def test_each_missing_package_of_an_extra_names_that_extra(extra, capsys):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for requirement in project["optional-dependencies"][extra]:
+        name = re.match(r"\w+", requirement)[0]
+        assert report_failure(ModuleNotFoundError(name=name)) == 1
+        assert f"tidegate[{'ray' if name == 'ray' else extra}]" in capsys.readouterr().err
+
+
+def test_acl_asks_for_a_user_where_the_clusters_name_cannot_be_one(tidegate):
+    ran = tidegate("acl", "head", "my cluster")
+    assert (ran.code, "give --user" in ran.err) == (2, True)
+    assert tidegate("acl", "head", "my cluster", "--user", "mine", "--json").json["user"] == "mine"
 
 
 def test_help_lists_every_command_and_version_is_printed(tidegate):
@@ -149,7 +181,9 @@ def test_moments_are_read_as_people_type_them(text, ago_s):
     assert parse_moment(text, NOW) == NOW - ago_s
 
 
-@pytest.mark.parametrize("text", ["", "soon", "10", "25:00", "nan", "1:", "2027-01-01", "9" * 400])
+@pytest.mark.parametrize(
+    "text", ["", "soon", "10", "25:00", "nan", "1:", "2027-01-01", "9" * 400, "9" * 20 + "d"]
+)
 def test_what_is_no_past_moment_is_refused(text):
     with pytest.raises(ValueError, match="--at"):
         parse_moment(text, NOW)

@@ -10,7 +10,7 @@ import typer
 
 from workers.cli.failure import BadInputError, FailedError
 from workers.cli.files import load
-from workers.cli.options import Json, Plane, Redis, flag
+from workers.cli.options import Json, Plane, Redis
 from workers.cli.output import say, show_json, warn
 from workers.cli.session import with_client
 
@@ -40,7 +40,6 @@ def adopt(
         str | None, typer.Option(metavar="HOST:PORT", help="The head, in place of the file's.")
     ] = None,
     json: Json = False,
-    yes: Annotated[bool, flag("--yes", "-y", hidden=True)] = False,
     redis: Redis = None,
     plane: Plane = None,
 ) -> None:

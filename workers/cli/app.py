@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -79,6 +80,6 @@ def run(arguments: Sequence[str]) -> int:
         return INTERRUPTED
     except Exception as error:
         if os.environ.get("TIDEGATE_DEBUG"):
-            raise
+            traceback.print_exception(error)
         return report_failure(error)
     return int(code or 0)

@@ -99,7 +99,6 @@ def release(
     cluster: Cluster,
     wait: Wait = WAIT_S,
     json: Json = False,
-    yes: Annotated[bool, flag("--yes", "-y", hidden=True)] = False,
     redis: Redis = None,
     plane: Plane = None,
 ) -> None:

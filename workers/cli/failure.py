@@ -7,7 +7,11 @@ from workers.cli.output import report_error
 FAILED = 1
 BAD_INPUT = 2
 
-EXTRAS = {"ray": "ray", "grpc": "ray", "boto3": "aws", "botocore": "aws", "lightkube": "kuberay"}
+EXTRAS = {
+    **dict.fromkeys(("ray", "grpc"), "ray"),
+    **dict.fromkeys(("boto3", "botocore"), "aws"),
+    **dict.fromkeys(("httpx2", "lightkube"), "kuberay"),
+}
 
 
 class BadInputError(ValueError):

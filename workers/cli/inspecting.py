@@ -118,17 +118,20 @@ def events(
     async def read(client: AsyncClient) -> None:
         narrator = Narrator(client, cluster, routine=everything or json, as_json=json)
         end = (await client.store.log.end()).seq
-        records = await narrator.history(count, after, end)
-        if cluster and not records and count and not follow and after is None:
-            await client.status(cluster)
-        if json and not follow:
-            show_json({"events": [record.model_dump(mode="json") for record in records]})
-            return
-        if not (follow and after is not None):
-            narrator.print(records)
         if follow:
+            if after is None:
+                narrator.print(await narrator.history(count, None, end))
             await narrator.follow(end if after is None else after)
-        elif not records:
+            return
+        records = await narrator.history(count, after, end)
+        if cluster and not records and not await client.events(cluster, limit=1):
+            # It raises for a name that the plane has never had.
+            await client.status(cluster)
+        if json:
+            show_json({"events": [record.model_dump(mode="json") for record in records]})
+        elif records:
+            narrator.print(records)
+        else:
             warn("there are no events to show")
 
     if follow:

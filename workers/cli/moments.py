@@ -20,6 +20,8 @@ def parse_moment(text: str, now: float) -> float:
         ) from None
     if moment > now + 1:
         raise BadInputError(f"--at: {text!r} is in the future")
+    if moment < 0:
+        raise BadInputError(f"--at: {text!r} is before 1970")
     return moment
 
 

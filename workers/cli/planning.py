@@ -42,6 +42,8 @@ def plan(
     loaded = load_cluster_files([file])
     config = _choose(loaded, file, cluster)
     demands = load_demand_file(demand, loaded.warnings) if demand else ()
+    if loaded.limits is not None:
+        loaded.warnings.append(f"{file}: the plane's limits are left out of this plan")
     for warning in loaded.warnings:
         warn(warning)
     report = None if ray_address is None else _read_head(at_address(config, ray_address).spec.head)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from workers.cli.failure import FailedError
 from workers.cli.options import Plane, Redis, UnusedPlane, UnusedRedis, flag, positive
 
 Health = Annotated[
@@ -53,12 +52,9 @@ run = typer.Typer(help="Run one role.")
 
 def demo(redis: UnusedRedis = None, plane: UnusedPlane = None) -> None:
     """Scale a real local Ray cluster up and down, and clean up afterwards."""
-    from workers.demo import DemoError, run_demo
+    from workers.demo import run_demo
 
-    try:
-        run_demo()
-    except DemoError as error:
-        raise FailedError(str(error)) from None
+    run_demo()
 
 
 def up(

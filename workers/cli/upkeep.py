@@ -57,7 +57,7 @@ def acl(
     rules = acl_rules(role, plane_name(plane), clusters or ())
     name = user or "-".join(["tidegate", role, *(clusters or ())])
     if not name.isprintable() or " " in name:
-        raise BadInputError("--user: a Redis user's name cannot hold spaces")
+        raise BadInputError(f"{name!r} cannot name a Redis user; give --user a name with no spaces")
     password = secrets.token_hex(24)
     command = " ".join(["ACL", "SETUSER", name, "reset", "on", f">{password}", *rules])
     if json:

@@ -1,18 +1,16 @@
 """`tidegate up`: every role in one process."""
 
-import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import anyio
 
-from controlplane.client import AsyncClient
-from controlplane.client.location import configured_url, plane_name, tidegate_home
+from controlplane.client import AsyncClient, PlaneStatus
+from controlplane.client.location import configured_url, tidegate_home
 from controlplane.config import Loaded
 from controlplane.store import StoreError
-from controlplane.telemetry import setup_logging
-from controlplane.telemetry.tracing import setup_tracing
+from controlplane.telemetry import setup_telemetry
 from workers.adapter import run_adapter
 from workers.bridge import run_bridges
 from workers.cli.failure import BadInputError
@@ -40,10 +38,7 @@ def run_whole_plane(
     web: bool,
     health: str | None,
 ) -> None:
-    # Narration says the rest, and log lines stand among it.
-    os.environ.setdefault("TIDEGATE_LOG_FORMAT", "text")
-    setup_logging("up", level="warning")
-    setup_tracing("up")
+    setup_telemetry("up", narrating=True)
     with ExitStack() as stack:
         url, server = configured_url(redis), None
         if url is None:
@@ -53,7 +48,7 @@ def run_whole_plane(
         roles = ["reconciler", "adapter", "head", *(["web"] if web else [])]
         stack.enter_context(health_endpoint(health, roles))
         whole = _WholePlane(loaded, retention, server, listener)
-        run_until_stopped(url, plane_name(plane), whole.run)
+        run_until_stopped(url, plane, whole.run)
     say(whole.farewell)
 
 
@@ -105,12 +100,27 @@ class _WholePlane:
             say("There are no clusters yet. Add one with `tidegate apply FILE`.")
 
     async def _take_stock(self, client: AsyncClient) -> None:
+        left = []
         with anyio.move_on_after(2, shield=True), suppress(StoreError):
-            if nodes := (await client.status()).usage.nodes:
-                self.farewell = (
-                    f"Stopped, leaving {counted(nodes, 'worker')} running. The next `tidegate up` "
-                    "carries on; while it runs, `tidegate delete CLUSTER` ends them."
-                )
+            status = await client.status()
+            if status.usage.nodes:
+                left.append(counted(status.usage.nodes, "worker"))
+            if names := await _with_local_heads(client, status):
+                left.append(f"any Ray head that it started for {', '.join(names)}")
+        if left:
+            self.farewell = (
+                f"Stopped. Left running: {', and '.join(left)}. The next `tidegate up` carries on; "
+                "while it runs, `tidegate delete CLUSTER` ends what is left."
+            )
+
+
+async def _with_local_heads(client: AsyncClient, status: PlaneStatus) -> list[str]:
+    """The `process` provider starts the head of a cluster whose file names none."""
+    if all(cluster.provider != "process" for cluster in status.clusters):
+        return []
+    state = await client.store.history.load_state()
+    specs = (cluster.spec for cluster in state.clusters.values())
+    return [spec.name for spec in specs if spec.provider == "process" and not spec.head.address]
 
 
 async def _role(run: Callable[..., Awaitable[object]], *arguments: object) -> None:

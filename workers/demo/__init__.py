@@ -1,6 +1,5 @@
 """`tidegate demo`: a real Ray cluster, scaled from nothing and back."""
 
-from workers.demo.errors import DemoError
 from workers.demo.stage import run_demo
 
-__all__ = ["DemoError", "run_demo"]
+__all__ = ["run_demo"]

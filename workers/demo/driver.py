@@ -10,7 +10,7 @@ import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from workers.demo.errors import DemoError
+from workers.cli.failure import FailedError
 
 _WORKLOAD = Path(__file__).with_name("workload.py")
 _LONGEST_ANSWER_BYTES = 65_536
@@ -32,7 +32,7 @@ class Driver:
             answer = await self._answers.receive_until(b"\n", _LONGEST_ANSWER_BYTES)
         except (anyio.IncompleteRead, anyio.BrokenResourceError):
             tail = self._log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
-            raise DemoError(f"the demo's Ray driver died:\n{tail}") from None
+            raise FailedError(f"the demo's Ray driver died:\n{tail}") from None
         return list(json.loads(answer))
 
 

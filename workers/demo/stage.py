@@ -13,15 +13,14 @@ import anyio
 from controlplane.client import AsyncClient
 from controlplane.config import load_cluster_document
 from controlplane.model.cluster import ClusterConfig
-from controlplane.telemetry import setup_logging
-from controlplane.telemetry.tracing import setup_tracing
+from controlplane.telemetry import setup_telemetry
 from provider_adapters.base import Provider, ProviderContext
 from provider_adapters.process import ProcessProvider
 from provider_adapters.process.options import node_environment
 from workers.adapter import run_adapter
 from workers.bridge import run_bridges
+from workers.cli.failure import FailedError
 from workers.cli.output import say
-from workers.demo.errors import DemoError
 from workers.demo.story import Story, cluster_document
 from workers.embedded_redis import EmbeddedRedis
 from workers.reconciler import run_reconciler
@@ -32,17 +31,14 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def run_demo() -> None:
     """Raises KeyboardInterrupt if it was stopped early. Either way, nothing is left running."""
     if find_spec("ray") is None:
-        raise DemoError("the demo needs Ray; install it with `pip install 'tidegate[ray]'`")
-    setup_logging("demo", level="warning")
-    setup_tracing("demo")
+        raise FailedError("the demo needs Ray; install it with `pip install 'tidegate[ray]'`")
+    setup_telemetry("demo", narrating=True)
     with _noting_signals() as signals, TemporaryDirectory(prefix="tidegate-demo-") as folder:
         stage = _Stage(Path(folder))
         with EmbeddedRedis(stage.home) as server:
             say("Tidegate scales a real Ray cluster on this machine. Ctrl-C stops it.", "bold")
             try:
                 anyio.run(stage.perform, server.url, signals)
-            except BaseExceptionGroup as failures:
-                raise _first(failures) from None
             finally:
                 anyio.run(stage.clear)
     say("Everything that the demo started has ended.")
@@ -63,10 +59,6 @@ def _noting_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 async def _cancel_on_signal(signals: list[int], scope: anyio.CancelScope) -> None:

@@ -13,10 +13,10 @@ from controlplane.client import AsyncClient
 from controlplane.model.cluster import ClusterConfig
 from controlplane.model.lifecycle import FINISHED
 from controlplane.model.status import ClusterStatus
+from workers.cli.failure import FailedError
 from workers.cli.narration import Narrator
 from workers.cli.output import say
 from workers.demo.driver import Driver, ray_driver
-from workers.demo.errors import DemoError
 
 CLUSTER = "demo"
 IDLE_S = 8
@@ -91,7 +91,7 @@ class Story:
         await self._catch_up()
         if limit.cancelled_caught:
             reason = (await self._status()).reason
-            raise DemoError(f"the demo's step took over {STEP_LIMIT_S} s. {reason}")
+            raise FailedError(f"the demo's step took over {STEP_LIMIT_S} s. {reason}")
 
     async def _watch(self) -> None:
         while True:
@@ -99,7 +99,7 @@ class Story:
             for cluster in (await self._client.status()).clusters:
                 for name, node_type in cluster.node_types.items():
                     if node_type.backoff_until:
-                        raise DemoError(f"a {name} worker failed: {node_type.backoff_reason}")
+                        raise FailedError(f"a {name} worker failed: {node_type.backoff_reason}")
             await anyio.sleep(_POLL_S)
 
     async def _catch_up(self) -> None:

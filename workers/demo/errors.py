@@ -1,2 +1,0 @@
-class DemoError(RuntimeError):
-    """The demo cannot go on; the message says why."""
