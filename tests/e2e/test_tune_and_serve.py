@@ -122,7 +122,7 @@ def test_a_bohb_run_fills_the_cluster_through_redis(ray_plane, ray_head, cluster
 def test_a_killed_driver_loses_its_demand_and_its_nodes(ray_plane, ray_head, cluster, tmp_path):
     (tmp_path / "hold").touch()
     with tune_job(ray_head, tmp_path, "optuna", "on"):
-        ray_plane.wait(lambda: len(ray_plane.nodes(cluster, "booting")) == NODES, "every node")
+        ray_plane.wait(lambda: len(ray_plane.started_nodes(cluster)) == NODES, "every node")
     ray_plane.wait(lambda: not ray_plane.nodes(cluster), "the nodes to go")
     assert [lapse.name for lapse in ray_plane.events(cluster, "lease_lapsed")] == ["tune search"]
     assert ray_plane.status(cluster).demands == ()
@@ -204,9 +204,9 @@ def test_the_manuals_examples_run(ray_plane, ray_head, cluster):
     examples = re.findall(r"```python\n(.*?)```", manual.read_text(), re.DOTALL)
     assert len(examples) == 4
     direct = {name: ray_plane.environment[name] for name in PLANE_VARIABLES}
-    driver = ray_head.driver(direct | {"TIDEGATE_CLUSTER": cluster})
+    driver = ray_head.driver(direct)
     try:
         for example in examples:
-            driver.run(example)
+            driver.run(example.replace('"research"', repr(cluster)))
     finally:
         driver.stop()

@@ -39,7 +39,7 @@ def test_a_paused_trial_keeps_its_slot_unless_the_searcher_frees_it(searcher, fr
 def test_the_callback_can_be_pickled_in_the_middle_of_a_run():
     callback = Autoscale(3)
     callback._run = lambda: "a thread, which pickle refuses"
-    assert pickle.loads(pickle.dumps(callback)).max_concurrent == 3
+    assert pickle.loads(pickle.dumps(callback))._max_concurrent == 3
 
 
 @pytest.mark.parametrize("cap", [0, -1, 2.5, True])
@@ -93,6 +93,14 @@ def test_a_replica_that_serve_has_not_asked_ray_for_yet_does_not_wait():
 def test_a_replica_waits_for_the_room_of_the_one_that_it_replaces_rather_than_for_a_node():
     updating = deployments(a=(3, ["RUNNING", "STOPPING", "WAITING", "WAITING"]))
     assert amended(updating, queued(2)) == ({"shop:a": 1}, 1)
+
+
+def test_deployments_whose_names_run_together_leave_the_report_valid():
+    one = {"target_num_replicas": 1, "required_resources": {"CPU": 2}, "replicas": []}
+    applications = {"a:b": {"deployments": {"c": one}}, "a": {"deployments": {"b:c": one}}}
+    both = read_deployments({"applications": applications})
+    sent = name_replicas(both, HeadReport(queue=(queued(2),))).model_dump()
+    assert HeadReport.model_validate(sent).queue[0].count == 2
 
 
 def test_tasks_of_a_replicas_size_are_not_taken_for_it():

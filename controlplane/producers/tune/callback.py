@@ -22,24 +22,15 @@ class Autoscale(Callback):  # type: ignore[misc]
     Args:
         max_concurrent: Runs, and buys nodes for, at most this many trials at once.
         fixed_cluster: Uses no plane; the live nodes are all that there will ever be.
-        cluster: The cluster's name in the plane, if Redis is used directly and no bridge has
-            told the head.
     """
 
-    def __init__(
-        self,
-        max_concurrent: int | None = None,
-        *,
-        fixed_cluster: bool = False,
-        cluster: str | None = None,
-    ) -> None:
+    def __init__(self, max_concurrent: int | None = None, *, fixed_cluster: bool = False) -> None:
         if max_concurrent is not None and not (type(max_concurrent) is int and max_concurrent > 0):
             raise ValueError(
                 f"max_concurrent must be a whole number above 0, not {max_concurrent!r}"
             )
-        self.max_concurrent = max_concurrent
-        self.fixed_cluster = fixed_cluster
-        self.cluster = cluster
+        self._max_concurrent = max_concurrent
+        self._fixed_cluster = fixed_cluster
         self._controller: Controller | None = None
         self._run: Run | None = None
 
@@ -55,7 +46,7 @@ class Autoscale(Callback):  # type: ignore[misc]
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
         if self._controller is not None:
             running = sum(trial.status == "RUNNING" for trial in self._controller.live_trials)
-            cap = None if self.max_concurrent is None else max(0, self.max_concurrent - running)
+            cap = None if self._max_concurrent is None else max(0, self._max_concurrent - running)
             self._controller.allow_pending(self._run.slots - running if self._run else 0, cap)
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -63,7 +54,7 @@ class Autoscale(Callback):  # type: ignore[misc]
             return
         if self._run is None:
             name = _run_name(trials[0])
-            demand = TrialDemand(name, self.max_concurrent)
+            demand = TrialDemand(name, self._max_concurrent)
             self._run = Run(self._controller, demand, self._channel(f"tune {name}"[:256]))
         try:
             self._run.step(trials[-1].placement_group_factory)
@@ -75,10 +66,10 @@ class Autoscale(Callback):  # type: ignore[misc]
         self._end()
 
     def _channel(self, name: str) -> Channel:
-        if self.fixed_cluster:
+        if self._fixed_cluster:
             return FixedCluster(name)
         if os.environ.get("TIDEGATE_REDIS_URL"):
-            return ThroughRedis(name, self.cluster)
+            return ThroughRedis(name)
         return ThroughRay(name)
 
     def _end(self) -> None:

@@ -1,6 +1,5 @@
 """The ways in which a run learns its verdicts: through Ray, from Redis, or from the live nodes."""
 
-import os
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -70,15 +69,14 @@ class ThroughRay(Channel):
 
 
 class ThroughRedis(Channel):
-    def __init__(self, name: str, cluster: str | None) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._cluster = cluster or os.environ.get("TIDEGATE_CLUSTER")
         self._client: Client | None = None
         self._lease: Lease | None = None
 
     def exchange(self, demands: tuple[Demand, ...]) -> Answer | None:
         if self._lease is None:
-            cluster = self._cluster or (_get(mailbox.CLUSTER_KEY) or b"").decode()
+            cluster = (_get(mailbox.CLUSTER_KEY) or b"").decode()
             if not cluster:
                 return None
             self._client = self._client or Client()
