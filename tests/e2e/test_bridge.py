@@ -5,24 +5,22 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
 
-import anyio
 import pytest
 import trustme
 from anyio import to_thread
 
-from controlplane.client import AsyncClient
 from controlplane.config import load_cluster_document
 from controlplane.model.cluster import HeadAccess, SecretRef
 from controlplane.model.demand import Demand
 from controlplane.producers.ray import rival
 from controlplane.producers.ray.feedback import OUR_MARK
+from tests.support.live_plane import live_plane
 from tests.support.ray_head import RayHead
 from tests.support.ray_plane import cluster_document
 from tests.support.services import free_port
 from tests.support.waiting import eventually
 from workers.bridge import HeadError, read_report, run_bridges
 from workers.bridge.gcs import connect
-from workers.reconciler import run_reconciler
 
 pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
 
@@ -42,13 +40,14 @@ def tls_head():
 
 
 class Bridged:
-    def __init__(self, client):
-        self.client = client
+    def __init__(self, plane):
+        self.client = plane.client
+        self._plane = plane
+        self._reports_seen = 0
 
     async def apply(self, name, head, **keys):
         document = cluster_document(name, head, {"c4": {"resources": {"CPU": 4}}}, **keys)
-        receipt = await self.client.apply(load_cluster_document(document, "test"), wait_s=90)
-        assert receipt.outcome == "accepted", receipt
+        await self._plane.apply(load_cluster_document(document, "test"))
 
     async def until(self, name, condition, what):
         async def met():
@@ -62,24 +61,23 @@ class Bridged:
         return [record.event for record in records if record.event.type == "head_reported"]
 
     async def until_reported(self, name, condition, what):
+        """The log holds only differences, so no report since the last such wait is passed over."""
+
         async def met():
-            return any(map(condition, (await self.reports(name))[-1:]))
+            reports = (await self.reports(name))[self._reports_seen :]
+            found = [number for number, report in enumerate(reports, 1) if condition(report)]
+            self._reports_seen += found[-1] if found else 0
+            return found
 
         await eventually(met, what)
 
 
 @asynccontextmanager
 async def bridged(store, **options):
-    async with AsyncClient.over(store) as client, anyio.create_task_group() as roles:
-
-        async def has_leader():
-            return (await client.status()).leader
-
-        roles.start_soon(run_reconciler, store)
-        roles.start_soon(lambda: run_bridges(client, **options))
-        await eventually(has_leader, "a leader")
-        yield Bridged(client)
-        roles.cancel_scope.cancel()
+    async with live_plane(store, roles=False) as plane:
+        plane.start_reconciler()
+        plane.start(run_bridges, plane.client, **options)
+        yield Bridged(plane)
 
 
 def warnings(caplog):
@@ -159,7 +157,7 @@ async def test_a_failing_companion_is_restarted_and_its_demand_is_reported(store
     calls = []
 
     async def companion(connection):
-        calls.append(connection.cluster)
+        calls.append(connection.link.cluster)
         if len(calls) == 1:
             raise RuntimeError("a bug")
         named = {"declared": (Demand(id="app", kind="serve"),)}
@@ -215,7 +213,7 @@ async def test_nothing_is_written_while_rays_own_autoscaler_runs(store, head, mo
         await eventually(lambda: last_writer() == OUR_MARK, "the bridge's report")
         with rays_autoscaler(head):
             await plane.until_reported("contested", lambda report: report.rival, "the rival")
-            await eventually(lambda: last_writer() != OUR_MARK, "the rival's report", 40)
+            await eventually(lambda: last_writer() != OUR_MARK, "the rival's report")
             rounds = set()
             await eventually(lambda: rounds.add(last_writer()) or len(rounds) > 2, "its next two")
             assert OUR_MARK not in rounds

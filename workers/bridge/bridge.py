@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 class Connection:
     """What a companion gets. It lasts until the head fails to answer or its address changes."""
 
-    cluster: str
     access: HeadAccess
     gcs: Gcs
     link: "AsyncHeadLink"
@@ -38,11 +37,6 @@ class Connection:
     """The newest reading."""
     amend: Callable[[HeadReport], HeadReport] = lambda report: report
     """Adds to each reading what a companion knows of its work."""
-
-    @property
-    def may_write(self) -> bool:
-        """Only the bridge that the leader follows writes to Ray, and never beside a rival."""
-        return self.link.followed and not self.report.rival
 
 
 Companion = Callable[[Connection], Awaitable[None]]
@@ -52,13 +46,12 @@ Companion = Callable[[Connection], Awaitable[None]]
 class Bridge:
     def __init__(
         self,
-        cluster: str,
         link: "AsyncHeadLink",
         pause_s: Callable[[float], float],
         companions: Sequence[Companion] = (),
     ) -> None:
         """`pause_s` gives the time between two readings, from what the last one cost."""
-        self._cluster = cluster
+        self._cluster = link.cluster
         self._link = link
         self._pause_s = pause_s
         self._companions = companions
@@ -90,7 +83,7 @@ class Bridge:
         """Returns when the view names another way to the head."""
         async with connect(access) as gcs, anyio.create_task_group() as tasks:
             first = await self._reader.read(gcs)
-            connection = Connection(self._cluster, access, gcs, self._link, first.report)
+            connection = Connection(access, gcs, self._link, first.report)
             for companion in self._companions:
                 tasks.start_soon(self._accompany, companion, connection)
             writer = Writer(gcs)

@@ -36,7 +36,7 @@ async def follow_serve(connection: "Connection") -> None:
                 deployments = await _fetch(url, connection.gcs.credentials.token)
         except _DashboardError as error:
             if str(error) != complaint:
-                complaint, extra = str(error), {"cluster": connection.cluster}
+                complaint, extra = str(error), {"cluster": connection.link.cluster}
                 logger.warning("Serve's replicas go unnamed: %s", complaint, extra=extra)
         connection.amend = partial(name_replicas, deployments)
         await (_until_the_queue_moves(connection) if serves else anyio.sleep(PAUSE_WITHOUT_SERVE_S))

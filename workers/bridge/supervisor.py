@@ -27,11 +27,6 @@ _BUSY_SHARE = 0.25
 logger = logging.getLogger(__name__)
 
 
-def pause_s(heads: int, reading_cost_s: float) -> float:
-    fair_pause_s = heads * (_CALL_COST_S + reading_cost_s) / _BUSY_SHARE
-    return min(max(SHORTEST_PAUSE_S, fair_pause_s), LONGEST_PAUSE_S)
-
-
 async def run_bridges(
     client: "AsyncClient",
     clusters: Collection[str] | None = None,
@@ -40,22 +35,24 @@ async def run_bridges(
     """Bridges the named clusters, or all as they come and go, until cancelled."""
     running: dict[str, anyio.CancelScope] = {}
 
+    def pause_s(reading_cost_s: float) -> float:
+        fair_pause_s = len(running) * (_CALL_COST_S + reading_cost_s) / _BUSY_SHARE
+        return min(max(SHORTEST_PAUSE_S, fair_pause_s), LONGEST_PAUSE_S)
+
     async def bridge(cluster: str, scope: anyio.CancelScope) -> None:
         with scope:
             while True:
                 try:
                     async with await client.head(cluster) as link:
-                        await Bridge(
-                            cluster, link, lambda cost_s: pause_s(len(running), cost_s), companions
-                        ).run()
+                        await Bridge(link, pause_s, companions).run()
                 except Exception:
                     logger.exception("the bridge starts again", extra={"cluster": cluster})
                 await anyio.sleep(RETRY_S)
 
     async with anyio.create_task_group() as tasks:
         while True:
-            known = await _known_clusters(client)
-            wanted = set(clusters if clusters is not None else running if known is None else known)
+            known = await _known_clusters(client, otherwise=running)
+            wanted = set(known if clusters is None else clusters)
             for cluster in running.keys() - wanted:
                 running.pop(cluster).cancel()
             for cluster in wanted - running.keys():
@@ -64,11 +61,11 @@ async def run_bridges(
             await anyio.sleep(LIST_INTERVAL_S)
 
 
-async def _known_clusters(client: "AsyncClient") -> Collection[str] | None:
+async def _known_clusters(client: "AsyncClient", otherwise: Collection[str]) -> Collection[str]:
     try:
         known = await client.clusters()
     except StoreError:
         pulse("head", "Redis is unreachable")
-        return None
+        return otherwise
     pulse("head")
     return known
