@@ -48,12 +48,19 @@ def test_the_commands_tour_runs(cloud, tidegate):
         assert (ran.code, ran.err) == (0, ""), line
 
 
-def test_every_command_is_documented():
+def commands_under(group, path=""):
+    for name, command in getattr(group, "commands", {}).items():
+        yield f"{path} {name}".strip(), command
+        yield from commands_under(command, name)
+
+
+def test_every_command_flag_and_variable_is_documented():
     page = (DOCS / "cli.md").read_text()
-    names = [
-        f"{name} {inner}".strip()
-        for name, command in typer.main.get_command(build_app()).commands.items()
-        for inner in getattr(command, "commands", [""])
-    ]
-    assert "run head" in names
-    assert [name for name in names if f"`{name}" not in page] == []
+    commands = dict(commands_under(typer.main.get_command(build_app())))
+    options = [option for command in commands.values() for option in command.params]
+    flags = {flag for option in options for flag in option.opts if flag.startswith("--")}
+    assert {"run head", "--dry-run"} < commands.keys() | flags
+    assert [name for name in commands if f"`{name}" not in page] == []
+    assert flags - set(re.findall(r"--[a-z-]+", page)) == set()
+    variables = {option.envvar for option in options} - {None}
+    assert variables <= set(re.findall(r"TIDEGATE_\w+", (DOCS / "observability.md").read_text()))

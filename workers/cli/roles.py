@@ -28,7 +28,6 @@ RetainDays = Annotated[
     float,
     typer.Option(
         metavar="DAYS",
-        envvar="TIDEGATE_RETAIN_DAYS",
         callback=positive,
         help="Keep events for this long.",
     ),
@@ -37,7 +36,6 @@ RetainEvents = Annotated[
     int,
     typer.Option(
         metavar="COUNT",
-        envvar="TIDEGATE_RETAIN_EVENTS",
         min=1,
         help="Keep about this many events at most.",
     ),
