@@ -140,6 +140,7 @@ def test_prometheus_loads_the_rules_and_they_notice_trouble(seen):
 
     [written] = yaml.safe_load(RULES.read_text())["groups"]
     wait_for(lambda: values(seen, "sum(tidegate_leader)") == [1], "a scrape")
+    wait_for(lambda: all(rule["health"] != "unknown" for rule in rules()), "an evaluation")
     wait_for(lambda: not noticed(), "a healthy plane to raise no alert")
     assert [(rule["name"], rule["health"]) for rule in rules()] == [
         (rule["alert"], "ok") for rule in written["rules"]

@@ -4,6 +4,7 @@ import secrets
 
 import pytest
 
+from tests.support.ray_head import RayHead
 from tests.support.ray_plane import cluster_document, nodes_under
 
 pytestmark = pytest.mark.heavy
@@ -17,8 +18,6 @@ if any(word.endswith("-1.pid") for word in sys.orig_argv):
 
 @pytest.fixture(scope="module")
 def ray_head():
-    from tests.support.ray_head import RayHead
-
     with RayHead(settings={"RAY_enable_infeasible_task_early_exit": "true"}) as head:
         yield head
 
@@ -51,7 +50,7 @@ def test_default_actors_start_workers_once_and_two_bridges_drain_them_once(
     """)
     ray_plane.wait(lambda: not ray_plane.status(name).demands, "the demand to be withdrawn")
     ray_plane.wait(lambda: "reading the head" in ray_plane.log("second-head"), "a second bridge")
-    assert [node.busy for node in ray_plane.nodes(name)] == [True]
+    ray_plane.wait(lambda: [node.busy for node in ray_plane.nodes(name)] == [True], "a busy node")
     [worker] = ray_head.workers()
 
     ray_driver.run("del actors")

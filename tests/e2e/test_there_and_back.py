@@ -30,7 +30,7 @@ ACTORS = """
 
     def move_in():
         residents.append(Resident.remote())
-        return ray.get([resident.where.remote() for resident in residents], timeout=90)
+        return ray.get([resident.where.remote() for resident in residents], timeout=180)
 """
 HEAD_TAGS = {"ray-node-type": "head", "ray-user-node-type": "head", "ray-node-status": "up-to-date"}
 

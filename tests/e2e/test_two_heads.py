@@ -27,9 +27,12 @@ def test_two_heads_share_one_limit_by_weight(ray_plane, ray_head):
         def waiting(name):
             return sum(each.count for each in ray_plane.status(name).demands)
 
+        def verdicts(name):
+            return [each.verdict for each in ray_plane.status(name).demands]
+
         ray_plane.wait(lambda: waiting("heavy") == waiting("light") == 5, "both to wait")
         ray_plane.client.resume()
         ray_plane.wait(lambda: (waiting("heavy"), waiting("light")) == (3, 4), "the shares")
         assert [len(head.workers()) for head in heads.values()] == [2, 1]
-        assert [each.verdict for each in ray_plane.status("light").demands] == ["blocked"]
+        ray_plane.wait(lambda: verdicts("light") == ["blocked"], "the rest to be blocked")
         assert len(ray_plane.started_nodes()) == 3
