@@ -78,11 +78,14 @@ def test_a_node_that_takes_a_task_just_before_its_drain_stays():
     assert run.until(1300).ended_at == on_time(1200)
 
 
-@pytest.mark.parametrize("away_s", [0, 10])
-def test_a_node_that_rejoins_under_a_new_id_just_before_its_drain_stays(away_s):
+def test_a_node_that_rejoins_under_a_new_id_just_before_its_drain_stays():
     # Ray accepts the drain of the old id, which it no longer knows.
     run = play(550, nodes={"c4": 1}, faults=[{"kind": "rejoin", "at": 299.99, "seconds": 0}])
     assert (len(run.logged("drain_started")), run.terminated) == (1, {})
+
+
+@pytest.mark.parametrize("away_s", [0, 10])
+def test_a_node_that_rejoins_under_a_new_id_starts_its_idle_time_afresh(away_s):
     faults = [{"kind": "rejoin", "at": 100, "seconds": away_s}]
     assert play(350, nodes={"c4": 1}, faults=faults).terminated == {}
 
