@@ -238,6 +238,19 @@ def test_following_one_cluster_leaves_the_rest_out(tidegate, cloud, spawn):
     assert {json.loads(line)["cluster"] for line in follow.output.splitlines()} == {"research"}
 
 
+def test_following_outlasts_an_outage_and_repeats_nothing(
+    tidegate, own_redis, start_roles, spawn, plane, monkeypatch
+):
+    monkeypatch.setenv("TIDEGATE_REDIS_URL", own_redis.url)
+    start_roles(own_redis.url, plane)
+    follow = spawn("events", "--follow").until_it_says("the plane's id")
+    own_redis.kill()
+    follow.until_it_says("trying again")
+    own_redis.start()
+    assert tidegate("pause", "--wait", 0).code == 0
+    assert follow.until_it_says("paused scaling").output.count("the plane's id") == 1
+
+
 def test_an_exported_log_is_imported_into_an_empty_plane(tidegate, nodes, plane, tmp_path):
     file, copy = tmp_path / "plane.log", f"{plane}-copy"
     count = tidegate("log", "export", file, "--json").json["events"]
