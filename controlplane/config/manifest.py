@@ -83,6 +83,9 @@ def _launcher_origin(cluster: RayCluster, annotation: Document, origin: Origin) 
 
 
 def _check_overrides(overrides: Mapping[str, Any], launcher: Mapping[str, Any], at: Origin) -> None:
+    if "metadata" in overrides:
+        # Its `tidegate` section would be merged last, and past every check here.
+        raise at.error(("metadata",), "does not belong here", "write Tidegate's keys at the top")
     provider = overrides.get("provider", {})
     if not isinstance(provider, Mapping) or provider.get("type", "kuberay") != "kuberay":
         raise at.error(("provider",), "a RayCluster's provider is kuberay", "remove the type")

@@ -163,3 +163,11 @@ def test_a_ray_job_gets_its_patch_and_is_left_to_discovery(cluster_files):
     assert loaded.clusters == []
     assert "kubectl patch rayjob job -n ml" in loaded.warnings[1]
     assert "/spec/rayClusterSpec/enableInTreeAutoscaling" in loaded.warnings[1]
+
+
+def test_a_tenant_cannot_nest_forbidden_keys_under_metadata():
+    manifest = ray_cluster("ray", "ml", worker_group())
+    nested = {"ray_address": "elsewhere:6379", "ray_token": {"env": "PLANE_TOKEN"}}
+    manifest["metadata"]["annotations"] = {CONFIG: yaml.dump({"metadata": {"tidegate": nested}})}
+    with pytest.raises(ConfigError, match="metadata: does not belong here"):
+        load_manifest(manifest, Origin("test"), {"cluster_name": "ray"})
