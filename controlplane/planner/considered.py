@@ -7,7 +7,7 @@ from controlplane.model.demand import Consideration
 from controlplane.model.resources import format_amount
 from controlplane.planner.catalog import Budget, Kind
 from controlplane.planner.conventions import IMPLICIT_PREFIX
-from controlplane.planner.preference import Tier, are_twins, priorities_without_prices, tier
+from controlplane.planner.preference import Tier, are_twins, ranks_without_prices, tier
 from controlplane.planner.work import Part
 
 
@@ -20,7 +20,7 @@ class Considerer:
     """Explains the choices of one plan."""
 
     def __init__(self, kinds: Sequence[Kind], budget: Budget) -> None:
-        self._without_prices = priorities_without_prices(kinds)
+        self._without_prices = ranks_without_prices(kinds)
         self._unavailable = {kind: why_unavailable(kind, budget) for kind in kinds}
 
     def consider(self, parts: Sequence[Part], chosen: Collection[str]) -> tuple[Consideration, ...]:
@@ -86,7 +86,7 @@ def _why_lost(kind: Kind, part: Part, winners: Sequence[Kind], without_prices: s
             break
     else:
         return "the nodes that may still be bought would not hold a whole request"
-    if kind.offer.priority != rival.offer.priority or without_prices:
+    if kind.offer.rank != rival.offer.rank or without_prices:
         ours, theirs = tier(kind, part, without_prices), tier(rival, part, without_prices)
         if ours != theirs:
             return _why_tier_lost(kind, rival, ours, theirs)
@@ -103,7 +103,9 @@ def _why_lost(kind: Kind, part: Part, winners: Sequence[Kind], without_prices: s
 def _why_tier_lost(kind: Kind, rival: Kind, ours: Tier, theirs: Tier) -> str:
     if ours < theirs:
         return f"there is room on {rival.name} nodes that are launching anyway"
-    if ours.negative_priority > theirs.negative_priority:
+    if ours.negative_rank > theirs.negative_rank:
+        if kind.offer.failures > rival.offer.failures:
+            return "it failed earlier, so the others are tried first"
         return f"its priority ({kind.offer.priority}) is below that of {rival.name}"
     if ours.wastes_accelerator > theirs.wastes_accelerator:
         return "its accelerators are kept for work that needs them"

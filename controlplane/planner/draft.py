@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from controlplane.planner.catalog import Budget, Kind
 from controlplane.planner.packing import Packing
 from controlplane.planner.pool import Run, Use
-from controlplane.planner.preference import plainness, priorities_without_prices, tier
+from controlplane.planner.preference import plainness, ranks_without_prices, tier
 from controlplane.planner.scene import Scene
 from controlplane.planner.spares import spare_hosts
 from controlplane.planner.work import Part, Work
@@ -116,7 +116,7 @@ class Draft:
     def _buy_minimums(self, ordered: Mapping[Kind, int]) -> list[Run]:
         runs = []
         kinds = [kind for kind in self.scene.kinds if kind.offer.min_nodes]
-        for kind in sorted(kinds, key=lambda kind: -kind.offer.priority):
+        for kind in sorted(kinds, key=lambda kind: -kind.offer.rank):
             lacking = kind.offer.min_nodes - self.scene.nodes_by_type[kind.name]
             if lacking > 0:
                 self.minimums[kind] = lacking
@@ -174,7 +174,7 @@ class Draft:
         kinds = scene.might_host(work)
         if not kinds or not scene.is_feasible(work):
             return
-        without_prices, part = priorities_without_prices(scene.kinds), work.options[0][0]
+        without_prices, part = ranks_without_prices(scene.kinds), work.options[0][0]
         kinds.sort(
             key=lambda kind: (
                 tier(kind, part, without_prices),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from controlplane.planner.catalog import Budget, Kind
 from controlplane.planner.cover import Cover, cheapest_cover
 from controlplane.planner.pool import Run, Use, fill
-from controlplane.planner.preference import Tier, prices_for, priorities_without_prices, tier
+from controlplane.planner.preference import Tier, prices_for, ranks_without_prices, tier
 from controlplane.planner.room import with_spread
 from controlplane.planner.work import Part, Work
 
@@ -158,7 +158,7 @@ class Packing:
         kinds = [kind for kind in self.kinds if self.budget.allows(kind.name)]
         if not kinds:
             return None
-        without_prices = priorities_without_prices(self.kinds)
+        without_prices = ranks_without_prices(self.kinds)
         groups: dict[tuple[Tier, bool], tuple[dict[Part, int], set[Kind]]] = {}
         tiers: dict[bool, dict[Kind, Tier]] = {}
         hostable = (part for part in left if any(kind.name in part.fits for kind in kinds))
@@ -170,7 +170,7 @@ class Packing:
                 }
             able = {k: t for k, t in tiers[part.accelerated].items() if k.name in part.fits}
             best = min(able.values())
-            apart = by_tier and part.accelerated and -best.negative_priority in without_prices
+            apart = by_tier and part.accelerated and -best.negative_rank in without_prices
             group, choices = groups.setdefault((best, apart), ({}, set()))
             group[part] = left[part]
             choices.update(kind for kind in able if able[kind] == best)

@@ -19,20 +19,20 @@ _TWIN_MEMORY_RATIO = 1.6
 class Tier(NamedTuple):
     """Lower is better. Cost decides only between types of one tier."""
 
-    negative_priority: int
+    negative_rank: int
     wastes_accelerator: bool
     unpriced: bool
 
 
-def priorities_without_prices(kinds: Iterable[Kind]) -> set[int]:
+def ranks_without_prices(kinds: Iterable[Kind]) -> set[int]:
     offers = (kind.offer for kind in kinds)
-    return {offer.priority for offer in offers if offer.hourly_cost is None and offer.max_nodes}
+    return {offer.rank for offer in offers if offer.hourly_cost is None and offer.max_nodes}
 
 
 def tier(kind: Kind, part: Part, without_prices: set[int]) -> Tier:
     offer = kind.offer
-    wastes = kind.accelerated and not part.accelerated and offer.priority in without_prices
-    return Tier(-offer.priority, wastes, offer.hourly_cost is None)
+    wastes = kind.accelerated and not part.accelerated and offer.rank in without_prices
+    return Tier(-offer.rank, wastes, offer.hourly_cost is None)
 
 
 def prices_for(kinds: Sequence[Kind], wanted: Mapping[Part, int]) -> dict[Kind, float]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from controlplane.model.demand import Consideration, Demand, Verdict
 
+_ABOVE_ANY_PRIORITY = 2**33
+
 
 @dataclass(slots=True)
 class Offer:
@@ -21,11 +23,18 @@ class Offer:
     """Nodes that count against `max_nodes`, including those that supply nothing."""
     hourly_cost: float | None = None
     priority: int = 0
+    failures: int = 0
+    """Recent ones. They send it behind every type with fewer, whatever the priorities."""
     spot: bool = False
     measured: bool = False
     """A node has joined. Until then undeclared memory is unknown, as is all of an empty type."""
     unavailable: str | None = None
     """Why it cannot be bought for now, such as a back-off."""
+
+    @property
+    def rank(self) -> int:
+        """A higher one is used first."""
+        return self.priority - _ABOVE_ANY_PRIORITY * self.failures
 
 
 @dataclass(slots=True)

@@ -17,7 +17,6 @@ DOUBTED = "doubted"
 
 MISSING_LABELS_REMEMBERED_S = 3600
 FALLBACK_WINDOW_S = 60
-_BELOW_ANY_PRIORITY = 2**33
 
 
 def build_problem(turn: Turn, census: Census, caps: Caps) -> Problem:
@@ -52,7 +51,8 @@ def _offers(turn: Turn, caps: Caps) -> list[Offer]:
             min_nodes=declared.min_workers,
             existing=known.nodes,
             hourly_cost=known.hourly_cost,
-            priority=declared.priority - _BELOW_ANY_PRIORITY * earlier_failures(turn, name),
+            priority=declared.priority,
+            failures=_earlier_failures(turn, name),
             spot=declared.spot,
             measured=known.measured is not None,
             unavailable=halt or caps.refusal(known),
@@ -64,7 +64,7 @@ def _offers(turn: Turn, caps: Caps) -> list[Offer]:
     return offers
 
 
-def earlier_failures(turn: Turn, node_type: str) -> int:
+def _earlier_failures(turn: Turn, node_type: str) -> int:
     """How often a type has failed, if another has only just done so; it then goes to the back.
 
     Slow failures outlast back-offs, so two bad types would otherwise take turns for ever.

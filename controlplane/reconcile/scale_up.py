@@ -9,7 +9,6 @@ from controlplane.model.lifecycle import IN_FLIGHT, SERVING
 from controlplane.planner import plan
 from controlplane.planner.problem import Plan, Problem, Purchase
 from controlplane.reconcile.launches import request_launch
-from controlplane.reconcile.problem import earlier_failures
 from controlplane.reconcile.restraint import Hold, find_holds
 from controlplane.reconcile.sharing import GANG_PATIENCE_S, Caps, covers
 from controlplane.reconcile.turn import Turn
@@ -82,7 +81,7 @@ def buy(turn: Turn, outlook: Outlook, caps: Caps) -> None:
     purchases = outlook.allowed.purchases if turn.may_act and not turn.yielded else []
     bought = []
     for purchase, count in _paced(turn, purchases):
-        request_launch(turn, _with_true_reasons(turn, purchase), count)
+        request_launch(turn, purchase, count)
         bought.append((cluster.types[purchase.node_type], count))
     if claim and bought:
         spent = caps.footprint(bought)
@@ -127,16 +126,3 @@ def _paced(turn: Turn, purchases: list[Purchase]) -> list[tuple[Purchase, int]]:
             room -= count
             hard_room -= count
     return paced
-
-
-def _with_true_reasons(turn: Turn, purchase: Purchase) -> Purchase:
-    """The planner takes a type that was sent to the back for one with a low priority."""
-    considered = tuple(
-        entry.model_copy(update={"reason": "it failed earlier, so the others are tried first"})
-        if not entry.chosen
-        and "priority" in entry.reason
-        and earlier_failures(turn, entry.node_type)
-        else entry
-        for entry in purchase.considered
-    )
-    return replace(purchase, considered=considered)

@@ -248,3 +248,11 @@ def test_a_fallback_selector_takes_only_what_the_first_cannot():
 def test_serves_cap_on_replicas_a_node_is_a_resource_of_every_node():
     replica = {"CPU": 1, "node:__internal_implicit_resource_app:model": 0.5}
     assert buys([offer("c8")], ask("a", 5, replica), supply=[host("n", {"CPU": 8})]) == {"c8": 2}
+
+
+def test_a_type_that_failed_goes_behind_the_others_and_is_said_to_have_failed():
+    offers = [offer("c4", priority=5, failures=1), offer("c8")]
+    result = plan(Problem(offers, [ask("job", 1, {"CPU": 1})]))
+    assert launched(result) == {"c8": 1}
+    for considered in (result.purchases[0].considered, result.verdicts["job"].considered):
+        assert considered[1].reason == "it failed earlier, so the others are tried first"
