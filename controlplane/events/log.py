@@ -170,7 +170,6 @@ class LaunchRequested(Frozen):
     node_type: str
     count: int
     serves: tuple[str, ...]
-    for_gang: bool
     reason: Text
     considered: tuple[Consideration, ...]
 

@@ -21,7 +21,6 @@ def request_launch(turn: Turn, purchase: Purchase, count: int) -> None:
         node_type=purchase.node_type,
         count=count,
         serves=purchase.serves,
-        for_gang=any(len(ask.demand.parts) > 1 for ask in asks),
         reason=purchase.reason,
         considered=purchase.considered,
     )

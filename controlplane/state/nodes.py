@@ -31,7 +31,6 @@ def request_launch(cluster: Cluster, event: log.LaunchRequested, record: log.Rec
         config_hash=cluster.spec.config_hash,
         head_address=cluster.head_address,
         serves=event.serves,
-        for_gang=event.for_gang,
         reason=event.reason,
         considered=event.considered,
         trace=record.trace,

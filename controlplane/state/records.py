@@ -69,7 +69,6 @@ class Launch:
     config_hash: str
     head_address: str | None
     serves: tuple[str, ...]
-    for_gang: bool
     reason: str
     considered: tuple[Consideration, ...]
     trace: str
