@@ -1,6 +1,5 @@
 """Follows the log, leads when the lease is free, and starts over at any doubt."""
 
-import gc
 import logging
 from contextlib import suppress
 
@@ -10,20 +9,19 @@ from controlplane.store import DeposedError, LogGapError, Store, StoreError
 from controlplane.store.history import Replica
 from controlplane.store.retention import Retention
 from controlplane.telemetry import metrics
+from workers.reconciler.garbage import Collector, collect_rarely
 from workers.reconciler.leader import Leader, Memory
 from workers.reconciler.lease import LeaseKeeper
 from workers.roles import Outage, process_name
 
 TRY_LEASE_EVERY_S = 0.15
-GC_THRESHOLDS = (10_000, 3, 100)
-"""A full collection walks the whole state, so Python's default would often stall a large plane."""
 
 log = logging.getLogger(__name__)
 
 
 async def run_reconciler(store: Store, retention: Retention | None = None) -> None:
     """Runs until cancelled, and then hands over. Only an unreadable log makes it raise."""
-    gc.set_threshold(*GC_THRESHOLDS)
+    collect_rarely()
     await _Reconciler(store, retention or Retention()).run()
 
 
@@ -85,8 +83,10 @@ class _Reconciler:
             log.info("leading plane %s from event %d", store.plane, replica.state.seq)
             async with store.leadership.term(token, replica.position) as term:
                 leader = Leader(term, replica.state, store.clock, self._retention, self._memory)
+                collector = Collector()
                 while await leader.turn():
                     if lease.lost:
                         raise DeposedError("another reconciler leads")
                     lease.note_progress()
+                    collector.after_turn()
                     self._outage.clear()
