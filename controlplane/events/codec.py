@@ -1,10 +1,13 @@
 """Versioned msgpack encoding of everything that is stored or sent."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import msgpack
 from pydantic import TypeAdapter, ValidationError
+
+from controlplane.events.packing import pack
 
 FORMAT_VERSION = 1
 
@@ -27,20 +30,17 @@ class Codec(Generic[T]):
         self._what = what
 
     @cached_property
-    def _adapter(self) -> TypeAdapter[T]:
-        return TypeAdapter(self._kind)
-
-    def plain(self, value: T) -> Any:
-        """The body, as a copy that shares nothing mutable with `value`."""
-        return self._adapter.dump_python(value)
+    def _validate(self) -> Callable[[object], T]:
+        adapter: TypeAdapter[T] = TypeAdapter(self._kind)
+        adapter.rebuild()
+        return adapter.validator.validate_python
 
     def encode(self, value: T) -> bytes:
-        packed: bytes = msgpack.packb((FORMAT_VERSION, self.plain(value)))
-        return packed
+        return pack((FORMAT_VERSION, value))
 
     def decode(self, data: bytes) -> T:
         try:
-            return self._adapter.validate_python(self._body(data))
+            return self._validate(self._body(data))
         except ValidationError as error:
             raise DecodeError(f"not a valid {self._what}: {first_problem(error)}") from None
 
@@ -49,10 +49,11 @@ class Codec(Generic[T]):
             envelope = msgpack.unpackb(data)
         except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
             raise DecodeError(f"the {self._what} is not msgpack ({type(error).__name__})") from None
-        match envelope:
-            case [int(version), body] if version == FORMAT_VERSION:
+        if type(envelope) is list and len(envelope) == 2:
+            version, body = envelope
+            if version == FORMAT_VERSION:
                 return body
-            case [int(version), _] if version > FORMAT_VERSION:
+            if isinstance(version, int) and version > FORMAT_VERSION:
                 raise NewerFormatError(
                     f"the {self._what} has format version {version}, and this release reads up to "
                     f"{FORMAT_VERSION}; upgrade Tidegate"

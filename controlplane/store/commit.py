@@ -5,6 +5,7 @@ from collections.abc import Collection
 import msgpack
 
 from controlplane.events.commands import ApplyCluster
+from controlplane.events.packing import pack
 from controlplane.reconcile.batch import Batch
 from controlplane.store.codecs import ORDER, REPLY, VIEW
 from controlplane.store.intake import Intake
@@ -12,7 +13,7 @@ from controlplane.store.keys import ADAPTER_GROUP, LANES, Keys
 from controlplane.store.log import RECORD, Position
 from controlplane.store.retention import SnapshotMark
 from controlplane.store.session import Script
-from controlplane.store.statuses import pack_plain
+from controlplane.store.statuses import STATUS_FORMAT
 
 MAX_DEAD_LETTERS = 1000
 MAX_QUEUED_ORDERS = 20_000
@@ -34,6 +35,11 @@ for key, wanted in pairs(types) do
   if found ~= wanted and found ~= 'none' then wrong[#wrong + 1] = key end
 end
 local special = {{}}
+function special.log(key, first, commit, records)
+  for i, record in ipairs(records) do
+    redis.call('XADD', key, string.format('%d-0', first + i - 1), 'r', record, 'c', commit)
+  end
+end
 function special.group(key)
   redis.pcall('XGROUP', 'CREATE', key, '{ADAPTER_GROUP}', '0', 'MKSTREAM')
 end
@@ -61,13 +67,17 @@ return false
 """)
 
 
+def _pack_status(value: object) -> bytes:
+    return pack((STATUS_FORMAT, value))
+
+
 class Writes:
     """Collects one commit. Numbers go as text, since Lua would round them."""
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._types: dict[str | bytes, str] = {}
-        self.operations: list[tuple[str | bytes, ...]] = []
+        self.operations: list[tuple[object, ...]] = []
 
     def pack(self) -> bytes:
         # Redis's msgpack predates the bin type.
@@ -77,10 +87,9 @@ class Writes:
     def add_batch(self, intake: Intake, batch: Batch, commit: str) -> None:
         keys = self._keys
         # The log comes first: if Redis refuses it, nothing at all has been written.
-        self.operations += [
-            ("XADD", keys.log, f"{record.seq}-0", "r", RECORD.encode(record), "c", commit)
-            for record in batch.records
-        ]
+        if records := batch.records:
+            encoded = [RECORD.encode(record) for record in records]
+            self.operations.append(("log", keys.log, str(records[0].seq), commit, encoded))
         self._consume(intake)
         self._answer(intake, batch)
         for launch in batch.opened_launches:
@@ -97,9 +106,9 @@ class Writes:
         for view in batch.views:
             self._append(keys.view(view.cluster), ("1",), "d", VIEW.encode(view))
         for status in batch.statuses:
-            self._add("hash", "HSET", keys.statuses, status.name, pack_plain(status.model_dump()))
+            self._add("hash", "HSET", keys.statuses, status.name, _pack_status(status))
         if batch.summary is not None:
-            self.operations.append(("SET", keys.summary, pack_plain(batch.summary.model_dump())))
+            self.operations.append(("SET", keys.summary, _pack_status(batch.summary)))
 
     def remove_cluster(self, name: str) -> None:
         keys = self._keys
@@ -112,7 +121,7 @@ class Writes:
         for name in added:
             for lane in LANES:
                 self._add("stream", "group", self._keys.work(name, lane))
-        self._append(self._keys.roster, ("1",), "d", pack_plain(sorted(names)))
+        self._append(self._keys.roster, ("1",), "d", _pack_status(sorted(names)))
 
     def repair(self, streams: Collection[bytes]) -> None:
         """Drops those that are of the wrong type or empty; a new one starts with fresh ids."""

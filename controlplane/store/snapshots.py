@@ -1,18 +1,18 @@
-"""Encodes a snapshot a few clusters at a time, so that a large plane never stops for one."""
+"""Encodes a snapshot a little at a time, so that a large plane never stops for one."""
 
 import gzip
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import msgpack
 
 from controlplane.events.codec import FORMAT_VERSION, Codec
+from controlplane.events.packing import pack
 from controlplane.state import PlaneState
-from controlplane.state.records import Cluster
+from controlplane.state.copying import detached
 from controlplane.store.retention import SnapshotMark
 
 SNAPSHOT: Codec[PlaneState] = Codec(PlaneState, "snapshot")
-_CLUSTER: Codec[Cluster] = Codec(Cluster, "cluster")
-NODES_AT_A_TIME = 250
+NODES_AT_A_TIME = 100
 
 
 def compress(data: bytes) -> bytes:
@@ -25,33 +25,41 @@ class SnapshotDraft:
 
     def __init__(self, state: PlaneState, mark: SnapshotMark) -> None:
         self.mark = mark
-        self._plane = SNAPSHOT.plain(replace(state, clusters={}))
+        self._plane = detached(replace(state, clusters={}))
         self._waiting = dict(state.clusters)
-        self._packed = dict.fromkeys(state.clusters, b"")
+        self._shared = set(state.clusters)
+        """Those that wait, and are still the live state's own."""
+        self._packed: list[bytes] = []
+        self._nodes = 0
 
     def preserve(self, name: str) -> None:
-        if cluster := self._waiting.pop(name, None):
-            self._packed[name] = compress(
-                msgpack.packb(name) + msgpack.packb(_CLUSTER.plain(cluster))
-            )
+        """Only copies: on a busy plane, most clusters change within a moment of the mark."""
+        if name in self._shared:
+            self._shared.remove(name)
+            self._waiting[name] = detached(self._waiting[name])
 
-    def advance(self) -> bytes | None:
-        """Encodes a little more. At the end, returns `SNAPSHOT.encode`'s bytes, compressed."""
-        nodes = 0
-        while self._waiting and nodes < NODES_AT_A_TIME:
-            name, cluster = next(iter(self._waiting.items()))
-            nodes += 1 + len(cluster.nodes) + len(cluster.finished)
-            self.preserve(name)
+    def advance(self, seq: int) -> bytes | None:
+        """Encodes a little more. At the end, returns `SNAPSHOT.encode`'s bytes, compressed.
+
+        It does at least a node for each event up to `seq`, so that a burst cannot outrun it.
+        """
+        enough = max(self._nodes + NODES_AT_A_TIME, seq - self.mark.seq)
+        while self._waiting and self._nodes < enough:
+            name = next(iter(self._waiting))
+            cluster = self._waiting.pop(name)
+            self._shared.discard(name)
+            self._nodes += 1 + len(cluster.nodes) + len(cluster.finished)
+            self._packed.append(compress(pack(name) + pack(cluster)))
         return None if self._waiting else self._assemble()
 
     def _assemble(self) -> bytes:
-        packer = msgpack.Packer()
-        opening = packer.pack_array_header(2) + packer.pack(FORMAT_VERSION)
-        parts = [compress(opening + packer.pack_map_header(len(self._plane)))]
-        for field, value in self._plane.items():
-            if field == "clusters":
+        packer, names = msgpack.Packer(), [field.name for field in fields(PlaneState)]
+        opening = packer.pack_array_header(2) + pack(FORMAT_VERSION)
+        parts = [compress(opening + packer.pack_map_header(len(names)))]
+        for name in names:
+            if name == "clusters":
                 header = packer.pack_map_header(len(self._packed))
-                parts += [compress(packer.pack(field) + header), *self._packed.values()]
+                parts += [compress(pack(name) + header), *self._packed]
             else:
-                parts.append(compress(packer.pack(field) + packer.pack(value)))
+                parts.append(compress(pack(name) + pack(getattr(self._plane, name))))
         return b"".join(parts)

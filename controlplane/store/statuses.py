@@ -13,11 +13,6 @@ from controlplane.store.session import block_ms
 STATUS_FORMAT = 1
 
 
-def pack_plain(value: object) -> bytes:
-    packed: bytes = msgpack.packb((STATUS_FORMAT, value))
-    return packed
-
-
 def _unpack(data: bytes) -> Any:
     version, value = msgpack.unpackb(data)
     _check_format(version)

@@ -96,7 +96,7 @@ class Term:
         if not self._draft and retention.snapshot_due(newest, state.seq, now, in_burst):
             mark = SnapshotMark(state.seq, state.at, self.position.commit)
             self._draft = SnapshotDraft(state, mark)
-        if self._draft and (data := self._draft.advance()):
+        if self._draft and (data := self._draft.advance(state.seq)):
             marks.append(self._draft.mark)
             writes.add_snapshot(marks[-1], data)
             self._draft = None

@@ -16,7 +16,7 @@ def test_a_snapshot_made_over_many_steps_is_the_state_at_which_it_began(monkeypa
     draft = snapshots.SnapshotDraft(plane.state, SnapshotMark(plane.state.seq, plane.now, ""))
     plane.engine = Engine(plane.state, plane.now, before_change=draft.preserve)
 
-    assert draft.advance() is None
+    assert draft.advance(draft.mark.seq) is None
     for name in "ac":
         plane.declare(Demand(id="job", count=20), cluster=name, seq=2)
     plane.command(commands.SetPaused, cluster=None, paused=True)
@@ -24,5 +24,6 @@ def test_a_snapshot_made_over_many_steps_is_the_state_at_which_it_began(monkeypa
     plane.command(commands.ApplyCluster, spec=spec("f"))
     assert list(plane.state.clusters) == list("abcdf")
 
-    assert draft.advance() is None
-    assert gzip.decompress(draft.advance()) == expected
+    assert draft.advance(draft.mark.seq) is None
+    # Enough events have passed meanwhile for it to do all the rest at once.
+    assert gzip.decompress(draft.advance(plane.state.seq + 10)) == expected

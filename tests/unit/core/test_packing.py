@@ -1,0 +1,37 @@
+import msgpack
+import pytest
+
+from controlplane.events.packing import pack
+from controlplane.model.demand import Demand
+from controlplane.model.head import RayNode
+
+
+def test_cached_properties_are_not_packed():
+    node = RayNode(id="ray", total={"CPU": 4}, free={"CPU": 1})
+    before = pack(node)
+    assert node.used == {"CPU": 3}
+    assert pack(node) == before == msgpack.packb(node.model_dump())
+
+
+def test_the_defaults_that_a_stored_demand_leaves_out_never_change():
+    stored = msgpack.unpackb(pack(Demand(id="job", count=1, running=0)))
+    assert stored == {"id": "job", "running": 0}
+    assert Demand.model_validate({"id": "job"}).model_dump() == {
+        "id": "job",
+        "kind": "task",
+        "count": 1,
+        "running": None,
+        "resources": {},
+        "bundles": (),
+        "strategy": "PACK",
+        "label_selector": {},
+        "fallback_selectors": (),
+        "bundle_label_selectors": (),
+        "avoid_nodes": (),
+        "note": "",
+    }
+
+
+def test_what_is_neither_plain_nor_a_record_is_refused():
+    with pytest.raises(TypeError, match="a set cannot be stored"):
+        pack({"names": {"a"}})
