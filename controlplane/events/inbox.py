@@ -9,6 +9,7 @@ from controlplane.model.demand import Demands
 from controlplane.model.head import HeadReport
 
 BEAT_INTERVAL_S = 2.0
+MAX_TRACE_LENGTH = 128
 
 
 class _FromProducer(Frozen):
@@ -19,7 +20,7 @@ class _FromProducer(Frozen):
     """Rises with each new state. A beat or a resend repeats the newest."""
     at: Timestamp
     """When the state was read, or last seen to hold."""
-    trace: str = Field(default="", max_length=128)
+    trace: str = Field(default="", max_length=MAX_TRACE_LENGTH)
 
 
 class Report(_FromProducer):

@@ -22,6 +22,8 @@ class Frozen(BaseModel):
 
     def same(self, other: Self) -> bool:
         """As `==`, but quick even when only one side has cached properties."""
+        if self is other:
+            return True
         fields = self.__dict__
         if fields.items() <= other.__dict__.items():
             return True

@@ -94,14 +94,14 @@ def _accept_report(turn: Turn, message: Report, at: float) -> str | None:
         producer = turn.cluster.producers.get(HEAD)
         asks = producer.asks if producer else {}
         known = head.nodes
-        # The store hands over the very same nodes for as long as their bytes stay the same.
-        suspects = () if report.nodes is turn.desk.reported_nodes else report.nodes
         event = log.HeadReported(
             bridge=message.incarnation,
             seq=message.seq,
             session=report.session,
             rival=report.rival,
-            nodes=tuple(n for n in suspects if n.id not in known or not n.same(known[n.id].ray)),
+            nodes=tuple(
+                n for n in report.nodes if n.id not in known or not n.same(known[n.id].ray)
+            ),
             dead_nodes=tuple(ray_id for ray_id in known if ray_id not in live),
             queue=_changed(asks, report.queue),
             declared=_changed(asks, report.declared),
@@ -109,7 +109,6 @@ def _accept_report(turn: Turn, message: Report, at: float) -> str | None:
             drains=None if report.drains == head.drains else report.drains,
         )
         turn.emit(event, message.trace)
-        turn.desk.reported_nodes = report.nodes
         turn.wake(turn.now)
     if message.seq == head.seq:
         _hear_head(turn, at)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from controlplane.events.codec import DecodeError
+from controlplane.events.inbox import InboxMessage
 from controlplane.reconcile.batch import Inputs
 from controlplane.store.codecs import COMMAND, RESULT
 from controlplane.store.inboxes import MAX_MESSAGE_BYTES
+from controlplane.store.newest import decode_newest
 from controlplane.store.report_memo import ReportMemo
 
 MAX_BATCH_MESSAGES = 2000
@@ -27,6 +29,11 @@ class Rejection(NamedTuple):
 class Inbox(NamedTuple):
     cluster: str
     memo: ReportMemo
+
+    def decode(self, data: bytes) -> InboxMessage:
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise DecodeError(f"the entry has {len(data):,} bytes, over {MAX_MESSAGE_BYTES:,}")
+        return self.memo.decode(data)
 
 
 def inbox_source(cluster: str) -> str:
@@ -88,22 +95,22 @@ class Intake:
         """Gives each inbox the same share, so that a flood only lengthens its own."""
         share = self.share = max(1, min(MAX_INBOX_SHARE, MAX_BATCH_MESSAGES // max(1, len(found))))
         for stream, entries in found.items():
-            ids, spent_bytes = self.consumed.setdefault(stream, []), 0
+            ids, taken, spent_bytes = self.consumed.setdefault(stream, []), [], 0
             for entry_id, fields in entries[:share]:
                 if spent_bytes > INBOX_SHARE_BYTES:
                     # Fetching more than can be taken would move the same bytes again and again.
                     self.share = min(self.share, max(len(ids), 4))
                     break
                 ids.append(entry_id)
+                taken.append(fields[1])
                 spent_bytes += len(fields[1])
-                self._take_message(inboxes[stream], fields[1])
+            self._take_messages(inboxes[stream], taken)
 
-    def _take_message(self, inbox: Inbox, data: bytes) -> None:
-        cluster, memo = inbox
-        try:
-            if len(data) > MAX_MESSAGE_BYTES:
-                raise DecodeError(f"the entry has {len(data):,} bytes, over {MAX_MESSAGE_BYTES:,}")
-            self.inputs.messages.append((cluster, memo.decode(data)))
-            self.message_bytes.append(data)
-        except DecodeError as error:
-            self.rejections.append(Rejection(inbox_source(cluster), str(error), data[:KEPT_BYTES]))
+    def _take_messages(self, inbox: Inbox, entries: list[bytes]) -> None:
+        for data, message in decode_newest(entries, inbox.decode):
+            if isinstance(message, DecodeError):
+                source = inbox_source(inbox.cluster)
+                self.rejections.append(Rejection(source, str(message), data[:KEPT_BYTES]))
+            else:
+                self.inputs.messages.append((inbox.cluster, message))
+                self.message_bytes.append(data)

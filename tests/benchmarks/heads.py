@@ -39,7 +39,7 @@ class Head:
         self.nodes = [_ray_node(cluster, "head", 0, {"node:__internal_head__": 1}, {})]
         self.demands = {}
         self.seqs = Counter()
-        """The newest sequence number of each of its two producers."""
+        """The newest sequence number of each of its producers."""
 
     def ask(self, name, count, resources):
         """`count` requests wait. A declaration says so; Ray's queue holds nothing else."""
@@ -50,6 +50,13 @@ class Head:
         """A request that needs a whole node of a special type."""
         before = self.demands[kind].count if kind in self.demands else 0
         self.ask(kind, before + 1, {"CPU": 1, kind: 1})
+
+    def change_tasks(self, producer=0):
+        """The declaration of one of several clients, with another count of a shape that fits."""
+        incarnation = f"benchmark-{producer}" if producer else "benchmark"
+        header = self._header(incarnation, 1)
+        self.ask("tasks", header["seq"] % 20 + 1, {"CPU": 1})
+        return Declaration(**header, name="benchmark", demands=self._waiting())
 
     def join(self, machine_id, kind):
         """A special node takes its request. A general one is busy, with up to 3 CPUs to spare."""

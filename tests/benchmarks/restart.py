@@ -14,14 +14,12 @@ from typing import NamedTuple
 import anyio
 
 from controlplane.store.retention import SNAPSHOT_EVERY_EVENTS
-from tests.benchmarks.burst import commit_burst
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.heads import SPECIAL
 from tests.benchmarks.rig import FLEET_CLUSTERS, NODES_A_CLUSTER, running_plane
 from tests.support.waiting import eventually
 
 FEW, MANY = 100_000, 1_000_000
-LARGEST_BURST = 50_000
 SETTLE_S = 5
 
 
@@ -54,17 +52,25 @@ async def measure():
     ]
 
 
+async def _log_until(rig, events):
+    """Sends a little ahead of the log, since what piles up in an inbox is passed over."""
+    heads = rig.heads.values()
+    while (end := (await rig.store.log.end()).seq) < events:
+        await rig.send([head.change_tasks() for head in heads])
+        await anext(rig.store.log.follow(after=end))
+
+
 async def _restart_after(rig, events, head):
     store = rig.store
-    while (lacking := events - (await store.log.end()).seq) > 0:
-        await commit_burst(rig, min(lacking, LARGEST_BURST))
+    await _log_until(rig, events)
     while True:
-        # A snapshot that a burst has put off is taken now.
+        # A snapshot that is under way is finished now.
         await anyio.sleep(1)
-        tail = (await store.log.end()).seq - (await store.history.snapshots())[-1].seq
-        if tail >= 0.75 * SNAPSHOT_EVERY_EVENTS:
+        end = (await store.log.end()).seq
+        if end - (await store.history.snapshots())[-1].seq >= 0.75 * SNAPSHOT_EVERY_EVENTS:
             break
-        await commit_burst(rig, SNAPSHOT_EVERY_EVENTS // 20)
+        await _log_until(rig, end + SNAPSHOT_EVERY_EVENTS // 20)
+    await rig.until_committed(rig.heads.values())
     before_mb = rig.memory_mb()
     rig.reconciler.kill()
     rig.reconciler.wait()

@@ -8,17 +8,31 @@ from controlplane.store.codecs import MESSAGE
 from controlplane.store.report_memo import ReportMemo
 
 
-def report(waiting, free):
-    nodes = [RayNode(id=f"ray-{n}", total={"CPU": 4}, free={"CPU": free}) for n in range(50)]
+def report(waiting, free, size=50):
+    nodes = [RayNode(id=f"ray-{n}", total={"CPU": 4}, free={}) for n in range(size)]
+    nodes[7] = RayNode(id="ray-7", total={"CPU": 4}, free={"CPU": free})
     reading = HeadReport(nodes=nodes, queue=[Demand(id="tasks", count=waiting)])
     return Report(cluster="c", incarnation="bridge-one", seq=waiting, at=1, report=reading)
 
 
 def test_nodes_are_reused_only_while_they_are_unchanged():
-    memo, sent = ReportMemo(), [report(1, free=0), report(2, free=0), report(3, free=1)]
-    first, second, third = [memo.decode(MESSAGE.encode(message)) for message in sent]
-    assert [first, second, third] == sent
-    assert second.report.nodes is first.report.nodes
+    memo = ReportMemo()
+    sent = [report(1, 0), report(2, 0), report(3, 1), report(4, 1, size=48), report(5, 1)]
+    read = [memo.decode(MESSAGE.encode(message)) for message in sent]
+    assert read == sent
+    first = read[0].report.nodes
+    decoded_again = [
+        [n for n, node in enumerate(later.report.nodes) if node is not first[n]]
+        for later in read[1:]
+    ]
+    assert decoded_again == [[], [7], [7], [7, 48, 49]]
+
+
+def test_a_fault_in_one_node_is_reported_with_its_place_in_the_whole_report():
+    memo, data = ReportMemo(), MESSAGE.encode(report(1, free=0))
+    memo.decode(data)
+    with pytest.raises(DecodeError, match=r"nodes\.31\.id"):
+        memo.decode(data.replace(b"\xa6ray-31", b"\xa0"))
 
 
 @pytest.mark.parametrize(

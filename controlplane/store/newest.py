@@ -1,0 +1,62 @@
+"""Picks the entries of an inbox that are still news.
+
+Producers send whole states, so only the newest of each matters. A leader that has fallen behind
+therefore catches up in a time that follows the number of producers rather than of entries.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgpack
+
+from controlplane.events.codec import FORMAT_VERSION, DecodeError
+from controlplane.events.inbox import MAX_TRACE_LENGTH, InboxMessage
+
+_STATES = ("report", "declaration")
+_HEADER_FIELDS = 6
+_HEADER_BYTES = 2048
+
+
+def decode_newest(
+    entries: Sequence[bytes], decode: Callable[[bytes], InboxMessage]
+) -> list[tuple[bytes, InboxMessage | DecodeError]]:
+    """In order, and without the states that a later, valid one of their producer replaces."""
+    kept: list[tuple[bytes, InboxMessage | DecodeError]] = []
+    newest: dict[tuple[str, str], tuple[int, InboxMessage]] = {}
+    for data in reversed(entries):
+        match _header(data) if newest else None:
+            case (str(incarnation), str(kind), int(seq), str(trace)):
+                position, later = newest.get((incarnation, kind), (0, None))
+                if later and seq <= later.seq:
+                    # Only a rise in demand starts a trace, and the launch should still join it.
+                    if not later.trace and 0 < len(trace) <= MAX_TRACE_LENGTH:
+                        later = later.model_copy(update={"trace": trace})
+                        newest[incarnation, kind] = position, later
+                        kept[position] = kept[position][0], later
+                    continue
+        try:
+            message = decode(data)
+        except DecodeError as error:
+            kept.append((data, error))
+            continue
+        if message.type in _STATES:
+            newest[message.incarnation, message.type] = len(kept), message
+        kept.append((data, message))
+    return kept[::-1]
+
+
+def _header(data: bytes) -> tuple[Any, ...] | None:
+    """The fields that every message begins with, unvalidated."""
+    unpacker = msgpack.Unpacker(max_buffer_size=_HEADER_BYTES)
+    unpacker.feed(data[:_HEADER_BYTES])
+    unpack = unpacker.unpack
+    try:
+        unpacker.read_array_header()
+        # One of a later format must be refused aloud.
+        if unpack() != FORMAT_VERSION:
+            return None
+        unpacker.read_map_header()
+        fields = {unpack(): unpack() for _ in range(_HEADER_FIELDS)}
+        return fields["incarnation"], fields["type"], fields["seq"], fields["trace"]
+    except (KeyError, ValueError, TypeError, OverflowError, msgpack.UnpackException):
+        return None
