@@ -14,7 +14,7 @@ from botocore.parsers import ResponseParserError
 from provider_adapters.aws.errors import Ec2Error, classify
 from provider_adapters.launcher.file import Document, LauncherFile
 
-_PAGE_SIZE = {"describe_instance_types": 100, "describe_launch_template_versions": 200}
+_PAGE_SIZE = 1000
 _CONNECTIONS = 32
 # EC2's model is large and slow to load, so all clusters share one copy.
 _API_MODELS = create_loader()
@@ -62,10 +62,9 @@ class Ec2:
     ) -> list[Document]:
         """Every page. A filter, unlike a list of ids, is no error when nothing matches it."""
         parameters["Filters"] = [{"Name": name, "Values": list(v)} for name, v in filters.items()]
-        paging = {"PageSize": _PAGE_SIZE.get(operation, 1000)}
         with self._errors(operation):
             paginator = self._client.get_paginator(operation)
-            pages = paginator.paginate(**parameters, PaginationConfig=paging)
+            pages = paginator.paginate(**parameters, PaginationConfig={"PageSize": _PAGE_SIZE})
             return [item for page in pages for item in page[key]]
 
     def instances(self, filters: Mapping[str, Sequence[str]]) -> list[Document]:

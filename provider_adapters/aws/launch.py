@@ -2,6 +2,9 @@
 
 EC2 honours a ClientToken within one zone only. So the walk leaves a subnet only on a definite
 answer, and a launch that can reach several subnets must be walked only once.
+
+Within a subnet, a request's token is named after the count bought before it. A repeat therefore
+meets the first walk's answers in the same order, and can buy only what that walk did not.
 """
 
 import random
@@ -17,6 +20,8 @@ from provider_adapters.launcher.file import Document
 
 Send = Callable[[Document], Awaitable[list[Document]]]
 
+BATCH = 100
+"""EC2 advises this size. Its rate limit would never admit a request for over 1,000."""
 ATTEMPTS = 3
 FIRST_PAUSE_S = 0.5
 _TAG_VALUE_LENGTH = 256
@@ -50,15 +55,8 @@ async def buy(
     bought: list[Document] = []
     refusals: list[Ec2Error] = []
     for subnet in subnets:
-        attempt = {
-            **request,
-            **({"SubnetId": subnet} if subnet else {}),
-            "MinCount": 1,
-            "MaxCount": launch.count - len(bought),
-            "ClientToken": f"{launch.id}.{subnet}",
-        }
         try:
-            bought += await _send_until_answered(send, attempt)
+            await _buy_in(subnet, send, launch, request, bought)
         except Ec2Error as error:
             if error.kind == "unanswered":
                 raise
@@ -74,6 +72,32 @@ async def buy(
         message = f"all {len(subnets)} subnets refused; the last said {last.failure.message}"
         raise ProviderError("try_another_type", message)
     raise last
+
+
+async def _buy_in(
+    subnet: str, send: Send, launch: LaunchRequest, request: Document, bought: list[Document]
+) -> None:
+    """Adds to `bought` until the launch is whole, or the subnet gives less than was asked."""
+    batch = BATCH
+    while (count := min(batch, launch.count - len(bought))) > 0:
+        attempt = {
+            **request,
+            **({"SubnetId": subnet} if subnet else {}),
+            "MinCount": 1,
+            "MaxCount": count,
+            "ClientToken": f"{launch.id}.{len(bought)}.{subnet}",
+        }
+        try:
+            granted = await _send_until_answered(send, attempt)
+        except Ec2Error as error:
+            # EC2 does not publish how many instances one request may ask for.
+            if error.code != "ResourceCountExceeded" or count == 1:
+                raise
+            batch = count // 2
+            continue
+        bought += granted
+        if len(granted) < count:
+            return
 
 
 async def _send_until_answered(send: Send, request: Document) -> list[Document]:

@@ -1,6 +1,7 @@
 """The `aws` adapter."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import anyio
@@ -58,18 +59,31 @@ class AwsProvider(Provider):
         }
 
         async def send(request: Document) -> list[Document]:
-            return await self._calls.run(lambda: account.ec2.launch(request))
+            try:
+                return await self._calls.run(lambda: account.ec2.launch(request))
+            except Ec2Error:
+                raise
+            except ProviderError as error:
+                # No thread was free. The walk must hear of it, as it may have bought already.
+                raise Ec2Error("busy", "", error.failure.message) from None
 
         try:
             bought = await buy(send, launch, build_request(resolved, ours), resolved.places)
         except Ec2Error as error:
-            if error.code not in TOKEN_SPENT:
-                raise
             # No repeat can succeed, so only the tag can show what the first call made.
-            if made := [m for m in await self.list_machines() if m.launch_id == launch.id]:
-                return made
+            if error.code in TOKEN_SPENT and (listed := await self._tagged(launch)):
+                return listed
             raise
-        return [account.machine(instance, ours) for instance in bought]
+        made = {instance["InstanceId"]: account.machine(instance, ours) for instance in bought}
+        if self.idempotent and len(made) < launch.count:
+            # A repeat that was throttled half way has not seen all that the first call bought.
+            made |= {machine.id: machine for machine in await self._tagged(launch)}
+        return list(made.values())
+
+    async def _tagged(self, launch: LaunchRequest) -> list[Machine]:
+        with suppress(ProviderError):
+            return [m for m in await self.list_machines() if m.launch_id == launch.id]
+        return []
 
     async def list_machines(self) -> Sequence[Machine]:
         return await self._call(Account.machines)

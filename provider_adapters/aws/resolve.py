@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from functools import cached_property
 
+from controlplane.config.merging import dig
 from provider_adapters.aws.ec2 import Ec2
 from provider_adapters.aws.instances import heads_of
 from provider_adapters.base import ProviderError
@@ -28,8 +29,14 @@ class ResolvedType:
 
 def has_one_place(node_config: Document) -> bool:
     """Whether the file itself leaves a launch no choice of subnet."""
-    pinned = "SubnetId" in node_config or "NetworkInterfaces" in node_config
-    return pinned or len(set(node_config.get("SubnetIds") or ())) == 1
+    config = _without_empty_keys(node_config)
+    pinned = "SubnetId" in config or "NetworkInterfaces" in config
+    return pinned or len(set(config.get("SubnetIds", ()))) == 1
+
+
+def _without_empty_keys(node_config: Document) -> Document:
+    """A key whose lines are all commented out is null to YAML."""
+    return {key: value for key, value in node_config.items() if value is not None}
 
 
 class Resolver:
@@ -38,8 +45,7 @@ class Resolver:
 
     def resolve(self, node_type: str) -> ResolvedType:
         config = self.node_config(node_type)
-        spot = config.get("InstanceMarketOptions", {}).get("SpotOptions", {})
-        if spot.get("SpotInstanceType") == "persistent":
+        if dig(config, "InstanceMarketOptions", "SpotOptions", "SpotInstanceType") == "persistent":
             raise _unusable(
                 node_type,
                 "a persistent spot request would replace every worker that is ended: "
@@ -67,7 +73,7 @@ class Resolver:
 
     def node_config(self, node_type: str) -> Document:
         """The file's, over its launch template's if it has one."""
-        config = self._file.node_config(node_type)
+        config = _without_empty_keys(self._file.node_config(node_type))
         if "LaunchTemplate" not in config:
             return config
         named = copy.copy(config["LaunchTemplate"])
@@ -146,7 +152,7 @@ class Resolver:
 
         # Ray's default changes between releases, and the head shows the one that `ray up` had.
         head_config = self._file.node_config(self._file.spec.head_node_type)
-        head_has_default = str(head_config.get("ImageId", "")).lower() in ("", "latest_dlami")
+        head_has_default = str(head_config.get("ImageId") or "").lower() in ("", "latest_dlami")
         image = self._head.get("ImageId") if head_has_default else None
         if image := image or DEFAULT_AMI.get(self._ec2.region):
             return str(image)

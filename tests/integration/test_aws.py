@@ -5,6 +5,7 @@ import pytest
 from controlplane.config import merge
 from controlplane.model.head import RayNode
 from controlplane.model.machine import ADOPTED
+from provider_adapters import ProviderError
 from provider_adapters.aws import launch as launching
 from provider_adapters.contract import Harness, ProviderContract
 from tests.support.adapter_calls import failure_of, launch
@@ -31,6 +32,11 @@ def ray_up(ec2, monkeypatch):
 @pytest.fixture
 def aws(open_provider):
     return open_provider(aws_document())
+
+
+@pytest.fixture
+def in_one_subnet(open_provider, ec2):
+    return open_provider(aws_document(worker={"SubnetIds": [ec2.subnets[ZONES[0]]]}))
 
 
 def zones_of(ec2):
@@ -85,6 +91,58 @@ async def test_a_launch_gathers_what_each_zone_can_give(aws, ec2):
     assert [form["MaxCount"] for form in ec2.sent("RunInstances")] == ["4", "3", "3"]
 
 
+async def test_a_launch_beyond_the_rate_limit_is_bought_in_parts_and_never_twice(
+    in_one_subnet, ec2, monkeypatch
+):
+    monkeypatch.setattr(launching, "BATCH", 2)
+    ec2.instance_tokens = 4
+    first = await in_one_subnet.create(launch(5))
+    assert len(first) == len(ec2.workers()) == 4
+    ec2.instance_tokens = 1000
+    again = await in_one_subnet.create(launch(5))
+    assert set(first) < set(again)
+    assert len(again) == len(ec2.workers()) == 5
+
+
+async def test_a_repeat_that_is_throttled_half_way_still_names_every_machine(
+    in_one_subnet, ec2, monkeypatch
+):
+    monkeypatch.setattr(launching, "BATCH", 1)
+    first = await in_one_subnet.create(launch(3))
+    ec2.faults["RunInstances"] += [None, *[refusal("RequestLimitExceeded", 503)] * 3]
+    assert set(await in_one_subnet.create(launch(3))) == set(first)
+
+
+async def test_a_request_that_is_too_large_is_halved_and_never_bought_twice(in_one_subnet, ec2):
+    ec2.largest_request = 2
+    first = await in_one_subnet.create(launch(5))
+    assert [form["MaxCount"] for form in ec2.sent("RunInstances")] == ["5", "2", "2", "1"]
+    ec2.largest_request = 5
+    assert set(await in_one_subnet.create(launch(5))) == set(first)
+    assert len(first) == len(ec2.workers()) == 5
+
+
+async def test_running_out_of_threads_half_way_does_not_disown_what_was_bought(
+    aws, ec2, monkeypatch
+):
+    async def no_thread(_):
+        raise ProviderError("retry_later", "earlier calls to the provider have not returned")
+
+    ec2.stock[ZONES[0]] = 1
+    ec2.on_launch = lambda _: monkeypatch.setattr(aws._calls, "run", no_thread)
+    (machine,) = await aws.create(launch(2))
+    assert set(ec2.workers()) == {machine.id}
+
+
+async def test_node_config_keys_that_are_left_empty_count_as_absent(open_provider, ec2, ray_up):
+    empty = ("InstanceMarketOptions", "Placement", "SecurityGroupIds", "SubnetId", "ImageId")
+    aws = open_provider(aws_document(worker=dict.fromkeys(empty)))
+    await aws.create(launch())
+    (request,) = ec2.sent("RunInstances")
+    assert request["SecurityGroupId.1"] == ray_up[1]
+    assert not aws.idempotent
+
+
 async def test_a_type_is_sold_out_only_after_each_zone_was_asked_once(aws, ec2):
     ec2.stock["all"] = 0
     failure = await failure_of(aws.create(launch()))
@@ -106,13 +164,12 @@ async def test_a_refusal_after_a_lost_answer_never_leads_to_another_zone(aws, ec
 
 
 async def test_a_repeat_with_other_parameters_finds_the_first_calls_machines(
-    open_provider, ec2, adapter_home
+    in_one_subnet, ec2, adapter_home
 ):
-    aws = open_provider(aws_document(worker={"SubnetIds": [ec2.subnets[ZONES[0]]]}))
-    first = await aws.create(launch(2))
+    first = await in_one_subnet.create(launch(2))
     # Its contents are hashed into one of Ray's tags.
     (adapter_home / ".ssh/ray-autoscaler_us-east-1.pem").write_text("a rotated key")
-    assert set(await aws.create(launch(2))) == set(first)
+    assert set(await in_one_subnet.create(launch(2))) == set(first)
     assert len(ec2.workers()) == 2
 
 
@@ -130,6 +187,7 @@ async def test_a_walk_across_zones_is_not_offered_as_repeatable(aws, ec2):
     [
         ("VcpuLimitExceeded", 400, "try_another_type", 1),
         ("MaxSpotInstanceCountExceeded", 400, "try_another_type", 1),
+        ("ResourceCountExceeded", 400, "try_another_type", 1),
         ("SpotMaxPriceTooLow", 400, "try_another_type", 3),
         ("InsufficientFreeAddressesInSubnet", 400, "try_another_type", 3),
         ("Unsupported", 400, "try_another_type", 3),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 import threading
@@ -72,8 +73,11 @@ class DocumentedEc2:
         self.backend.reservations.clear()
         self.stock = {}
         """Instances left, by zone, by market (`spot`, `on-demand`) or in `all`."""
+        self.largest_request = math.inf
+        self.instance_tokens = 1000
+        """What is left in RunInstances' bucket of instances. Only a test refills it."""
         self.faults = defaultdict(deque)
-        """By action, what its next requests meet: a `refusal`, or `lost` for a lost answer."""
+        """By action, what its next requests meet: a `refusal`, a `lost` answer, or None."""
         self.requests = []
         self.spot_prices = []
         self.lagging = False
@@ -156,6 +160,10 @@ class DocumentedEc2:
         if earlier := self._tokens.get((form["ClientToken"], zone)):
             same = earlier[0] == form
             return self._shown(earlier[1]) if same else refusal("IdempotentParameterMismatch")
+        if int(form["MaxCount"]) > self.largest_request:
+            return refusal("ResourceCountExceeded")
+        if int(form["MaxCount"]) > self.instance_tokens:
+            return refusal("RequestLimitExceeded", 503)
         market = form.get("InstanceMarketOptions.MarketType", "on-demand")
         pools = [pool for pool in (zone, market, "all") if pool in self.stock]
         count = min([int(form["MaxCount"]), *(self.stock[pool] for pool in pools)])
@@ -164,6 +172,7 @@ class DocumentedEc2:
         body, status = self._forward(form | {"MinCount": count, "MaxCount": count}, signature)
         if status != 200:
             return Response(body, status)
+        self.instance_tokens -= count
         for pool in pools:
             self.stock[pool] -= count
         self._tokens[form["ClientToken"], zone] = (form, body)
