@@ -1,6 +1,17 @@
 """The interface that every provider adapter implements."""
 
+from controlplane.model.machine import ADOPTED, Failure, HeadSighting, Host, Machine, TypeFacts
 from provider_adapters.base import LaunchRequest, Provider, ProviderContext, ProviderError
-from provider_adapters.registry import create_provider
 
-__all__ = ["LaunchRequest", "Provider", "ProviderContext", "ProviderError", "create_provider"]
+__all__ = [
+    "ADOPTED",
+    "Failure",
+    "HeadSighting",
+    "Host",
+    "LaunchRequest",
+    "Machine",
+    "Provider",
+    "ProviderContext",
+    "ProviderError",
+    "TypeFacts",
+]

@@ -4,19 +4,27 @@ Subclass `ProviderContract` under a name that starts with `Test`, and give it a 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import anyio
 import pytest
 
+from controlplane.config import load_cluster_document
 from controlplane.model.machine import Machine
-from provider_adapters.base import LaunchRequest, Provider, ProviderError
+from provider_adapters.base import LaunchRequest, Provider, ProviderContext, ProviderError
 
-__all__ = ["Harness", "ProviderContract"]
+__all__ = ["Harness", "ProviderContract", "context_for"]
 
 _POLL_S = 0.05
+
+
+def context_for(cluster_file: Mapping[str, Any], plane_id: str, state_dir: Path) -> ProviderContext:
+    """What an adapter worker would build the adapter with, given the file's keys."""
+    return ProviderContext(plane_id, load_cluster_document(cluster_file, "the file"), state_dir)
 
 
 class Harness(ABC):

@@ -5,9 +5,8 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from controlplane.config.provider_names import ENTRY_POINT_GROUP
 from provider_adapters.base import Provider, ProviderContext, ProviderError
-
-ENTRY_POINT_GROUP = "tidegate.providers"
 
 
 class _BuiltIn(NamedTuple):

@@ -1,13 +1,12 @@
 """Reads cluster, limits and demand files, and resolves the secrets that they refer to."""
 
-from controlplane.config.demand import load_demand_file, load_demands
+from controlplane.config.demand import load_demand_file
 from controlplane.config.errors import ConfigError
 from controlplane.config.launcher import ray_document
 from controlplane.config.loading import Loaded, load_cluster_document, load_cluster_files
 from controlplane.config.merging import merge
 from controlplane.config.redaction import redact
 from controlplane.config.secrets import SecretError, resolve_secret, resolve_tls, resolve_token
-from controlplane.config.yaml_reader import read_yaml
 
 __all__ = [
     "ConfigError",
@@ -16,10 +15,8 @@ __all__ = [
     "load_cluster_document",
     "load_cluster_files",
     "load_demand_file",
-    "load_demands",
     "merge",
     "ray_document",
-    "read_yaml",
     "redact",
     "resolve_secret",
     "resolve_tls",

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, field_validator
 
 from controlplane.config.amounts import parse_amounts
-from controlplane.config.errors import Origin
 from controlplane.config.validation import Section, known_keys, refusal, validate
 from controlplane.config.yaml_reader import FilePath, read_document
 from controlplane.model.demand import MAX_DEMANDS, Demand
@@ -60,15 +59,10 @@ class _DemandFile(Section):
         return demands
 
 
-def load_demands(document: Any, origin: Origin | str) -> tuple[Demand, ...]:
-    """The demands of a mapping with the key `demands`."""
-    return validate(_DemandFile, document, Origin.of(origin)).demands
-
-
 def load_demand_file(path: FilePath, warnings: list[str] | None = None) -> tuple[Demand, ...]:
     """The file's demands. Its warnings, such as of a key given twice, are added to `warnings`."""
     document = read_document(path)
-    demands = load_demands(document.value, document.origin)
+    demands = validate(_DemandFile, document.value, document.origin).demands
     if warnings is not None:
         warnings += document.origin.warnings
     return demands

@@ -12,6 +12,7 @@ from controlplane.config.launcher_schema import LauncherFile, OwnKeys, OwnTypeKe
 from controlplane.config.merging import dig, merge
 from controlplane.config.provider_defaults import with_defaults
 from controlplane.config.provider_facts import check_provider, scope_of, type_facts
+from controlplane.config.provider_names import check_provider_name
 from controlplane.config.validation import validate
 from controlplane.model.cluster import ClusterConfig, ClusterSpec, NodeType
 
@@ -40,6 +41,8 @@ def load_launcher(
     merged = _with_overrides(given, origin)
     if sketch and not merged.get("provider"):
         merged["provider"] = {"type": "process"}
+    # The name comes first: with a misspelt one, all that its defaults would supply seems missing.
+    check_provider_name(merged.get("provider"), origin)
     file = validate(LauncherFile, with_defaults(merged, origin), origin)
     _warn_of_gaps(merged, origin)
     document = file.model_dump(exclude_unset=True)

@@ -1,6 +1,5 @@
 """What a provider's section and a type's `node_config` imply, read without asking the provider."""
 
-import unicodedata
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -35,7 +34,6 @@ _COMMON_KEYS = (
     "security_group",
     "use_internal_ips",
 )
-_PROVIDERS = (*_SCOPE_KEYS, "external", "fake_multinode", "spark", "vsphere")
 
 
 def scope_of(provider: Mapping[str, Any]) -> str:
@@ -45,11 +43,6 @@ def scope_of(provider: Mapping[str, Any]) -> str:
 
 def check_provider(provider: Mapping[str, Any], origin: Origin) -> None:
     name = provider["type"]
-    plain = unicodedata.normalize("NFKC", name).strip(" .").lower()
-    if name != plain and plain in _PROVIDERS:
-        raise origin.error(("provider", "type"), "is misspelt", f"write {plain}")
-    if name not in _PROVIDERS and (match := closest(name, _PROVIDERS, cutoff=0.65)):
-        origin.warn(("provider", "type"), "is not a built-in provider", f"did you mean {match}?")
     if name in ("aws", "gcp", "azure"):
         for key in sorted(provider.keys() - _COMMON_KEYS)[:MAX_WARNINGS]:
             match = closest(key, _COMMON_KEYS, cutoff=0.8)

@@ -51,11 +51,6 @@ class Document:
     origin: Origin
 
 
-def read_yaml(path: FilePath) -> Any:
-    """The value of a file that holds one document."""
-    return read_document(path).value
-
-
 def read_document(path: FilePath) -> Document:
     first, *others = read_documents(path)
     if others:

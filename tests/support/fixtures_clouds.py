@@ -53,14 +53,13 @@ def folder_cloud(tmp_path, adapter_home):
 @pytest.fixture
 async def open_provider(tmp_path):
     """Builds an adapter from a cluster file's mapping, as an adapter worker would."""
-    from controlplane.config import load_cluster_document
-    from provider_adapters import ProviderContext, create_provider
+    from provider_adapters.contract import context_for
+    from provider_adapters.registry import create_provider
 
     opened = []
 
     def build(document, plane_id="plane-a"):
-        config = load_cluster_document(document, "test")
-        opened.append(create_provider(ProviderContext(plane_id, config, tmp_path / plane_id)))
+        opened.append(create_provider(context_for(document, plane_id, tmp_path / plane_id)))
         return opened[-1]
 
     yield build

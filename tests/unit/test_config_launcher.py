@@ -162,6 +162,31 @@ def test_a_built_in_provider_in_another_case_is_not_taken_for_a_third_partys(clu
 
 
 @pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("awz", "aws"), ("gpc", "gcp"), ("azur", "azure"), ("proccess", "process"), ("Asw", "aws")],
+)
+def test_a_misspelt_provider_gets_its_line_and_a_suggestion(cluster_files, typed, meant):
+    error = cluster_files.error(f"cluster_name: a\nprovider:\n  type: {typed}\n")
+    assert (error.line, error.key) == (3, "provider.type")
+    assert error.mend.startswith(f"did you mean {meant}?")
+
+
+def test_another_packages_provider_loads_where_that_package_is_absent(cluster_files):
+    (warning,) = cluster_files.load(launcher(provider={"type": "nimbus"})).warnings
+    assert "provider.package" in warning
+    named = launcher(provider={"type": "aks", "package": "tidegate-aks"})
+    assert not cluster_files.load(named).warnings
+
+
+def test_every_provider_that_ray_has_is_known_by_name(cluster_files):
+    from ray.autoscaler._private.providers import _NODE_PROVIDERS
+
+    for name in _NODE_PROVIDERS:
+        loaded = cluster_files.load(launcher(provider={"type": name, "region": "r", "module": "m"}))
+        assert not [warning for warning in loaded.warnings if "provider.type" in warning]
+
+
+@pytest.mark.parametrize(
     ("provider", "node_config", "offering"),
     [
         (

@@ -9,7 +9,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from controlplane.config import ConfigError, load_cluster_document, load_demands, merge, read_yaml
+from controlplane.config import (
+    ConfigError,
+    load_cluster_document,
+    load_cluster_files,
+    load_demand_file,
+    merge,
+)
 from tests.support.cluster_files import LAUNCHER, launcher
 from tests.support.kuberay_operator import ray_cluster
 
@@ -76,7 +82,7 @@ def test_an_unfilled_name_or_maximum_is_warned_of(cluster_files):
 def test_a_missing_file_and_a_folder_are_bad_input(tmp_path):
     for path in (tmp_path / "absent.yaml", tmp_path):
         with pytest.raises(ConfigError, match="cannot be read"):
-            read_yaml(path)
+            load_cluster_files([path])
 
 
 def test_a_key_given_twice_is_warned_of_with_both_lines(cluster_files):
@@ -175,18 +181,22 @@ JUNK = [None, True, -1, 1e308, float("nan"), "", "http://[", "²", [], [[]], {},
 
 @settings(max_examples=600)
 @given(st.data())
-def test_any_wrong_value_is_loaded_or_refused_and_never_crashes(data):
+def test_any_wrong_value_is_loaded_or_refused_and_never_crashes(tmp_path_factory, data):
     document = copy.deepcopy(data.draw(st.sampled_from(SAMPLES)))
-    load = load_demands if "demands" in document else load_cluster_document
+    is_demand, path = "demands" in document, tmp_path_factory.getbasetemp() / "sample.yaml"
     *parents, key = data.draw(st.sampled_from(list(paths(document))[1:]))
     holder = document
     for step in parents:
         holder = holder[step]
     holder[key] = data.draw(st.sampled_from(JUNK))
     try:
-        load(document, "sample")
+        if is_demand:
+            path.write_text(yaml.safe_dump(document))
+            load_demand_file(path)
+        else:
+            load_cluster_document(document, str(path))
     except ConfigError as error:
         message = str(error)
     else:
         return
-    assert message.startswith("sample: ")
+    assert message.startswith(f"{path}:")

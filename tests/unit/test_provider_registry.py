@@ -1,7 +1,8 @@
 import pytest
 
-from controlplane.config import load_cluster_document
-from provider_adapters import ProviderContext, ProviderError, create_provider, registry
+from controlplane.config import ConfigError
+from provider_adapters import ProviderError, registry
+from provider_adapters.contract import context_for
 
 ADAPTER = """
 from provider_adapters import Provider
@@ -35,9 +36,7 @@ def create(tmp_path):
             "head_node_type": "head",
             "available_node_types": {"head": {}},
         }
-        return create_provider(
-            ProviderContext("p", load_cluster_document(document, "test"), tmp_path)
-        )
+        return registry.create_provider(context_for(document, "p", tmp_path))
 
     return create
 
@@ -47,6 +46,14 @@ def test_an_entry_point_wins_over_rays_provider_but_not_over_a_built_in(install,
     install("one", "gcp", "nimbus_adapter:Nimbus")
     install("two", "aws", "nimbus_adapter:Nimbus")
     assert [type(create(name)).__name__ for name in ("gcp", "aws")] == ["Nimbus", "AwsProvider"]
+
+
+def test_an_installed_adapter_is_no_misspelling_and_can_be_misspelt(install, create):
+    install("one", "aks", "nimbus_adapter:Nimbus")
+    install("two", "nimbus", "nimbus_adapter:Nimbus")
+    assert type(create("aks")).__name__ == "Nimbus"
+    with pytest.raises(ConfigError, match="did you mean nimbus"):
+        create("nimbos")
 
 
 @pytest.mark.parametrize(
