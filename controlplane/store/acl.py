@@ -58,5 +58,6 @@ def _needs(role: str, keys: Keys, names: Sequence[str | None]) -> tuple[str, lis
         case "operator":
             return f"{_READING} xadd xdel", [*visible, keys.reply("*")], [keys.control, *inboxes]
     writing = "set del type pexpire hset hsetnx hdel xadd xdel xtrim xgroup|create zadd zrem"
-    settings = "info config|get"
-    return f"{_READING} {_SCRIPTING} {writing} lrem lpush rpop {settings}", [], [keys.prefix + "*"]
+    configs, importing, settings = "lrem lpush rpop", "rename persist", "info config|get"
+    commands = " ".join([_READING, _SCRIPTING, writing, configs, importing, settings])
+    return commands, [], [keys.prefix + "*"]

@@ -61,7 +61,10 @@ async def test_every_role_does_its_whole_job_with_its_own_account(server, monkey
         await plane.client.delete("a")
         await eventually(is_removed, "the cluster to go")
     async with Store(url(server, "viewer")) as viewer:
-        assert await viewer.archive.export(io.BytesIO())
+        events = await viewer.archive.export(export := io.BytesIO())
+    server.call("FLUSHALL")
+    async with Store(url(server, "reconciler")) as reconciler:
+        assert await reconciler.archive.restore(io.BytesIO(export.getvalue())) == events > 0
     assert server.call("ACL", "LOG") == []
 
 
