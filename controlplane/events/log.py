@@ -232,6 +232,8 @@ class TypeMeasured(Frozen):
     missing_labels: tuple[str, ...] = ()
     boot_seconds: float | None = None
     mismatch: Text = ""
+    is_short: bool = False
+    """It had less than was declared of something other than memory."""
 
 
 class TypeRecovered(Frozen):

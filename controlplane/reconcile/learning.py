@@ -3,7 +3,7 @@
 from controlplane.events import log
 from controlplane.model.head import RayNode
 from controlplane.model.machine import Failure
-from controlplane.model.resources import format_resources, subtract
+from controlplane.model.resources import BYTE_RESOURCES, format_resources, subtract
 from controlplane.planner.conventions import is_on_first_host_only
 from controlplane.reconcile.backoff import record_failure
 from controlplane.reconcile.turn import Turn
@@ -18,7 +18,9 @@ BOOT_NOISE = 0.1
 
 def learn_from(turn: Turn, census: Census, joined: list[Node]) -> None:
     cluster = turn.cluster
-    for node in {node.node_type: node for node in joined}.values():
+    # Of the nodes of a type that join together, one that lacks nothing speaks for it.
+    ranked = sorted(joined, key=lambda n: not _lacks(cluster.types[n.node_type], census.rays[n.id]))
+    for node in {node.node_type: node for node in ranked}.values():
         known, launch = cluster.types[node.node_type], cluster.launches.get(node.launch_id)
         rays = census.rays[node.id]
         if launch and launch.requested_at >= known.changed_at:
@@ -34,13 +36,18 @@ def _learn_from_launch(turn: Turn, node: Node, launch: Launch, rays: list[RayNod
     labels = rays[0].labels
     promised = {} if labels is None else known.declared.labels
     missing = tuple(key for key, value in promised.items() if (labels or {}).get(key) != value)
+    lacks = _lacks(known, rays)
+    # One faulty machine must not make work infeasible, so a later launch has to bear it out.
+    is_borne_out = known.short_since is not None and launch.requested_at >= known.short_since
+    believed = {} if is_borne_out else known.resources
     event = log.TypeMeasured(
         node_type=node.node_type,
-        resources=resources,
+        resources=resources | {name: believed[name] for name in sorted(lacks) if name in believed},
         labels={k: v for k, v in (labels or {}).items() if not k.startswith(_PER_NODE_LABELS)},
         missing_labels=missing,
         boot_seconds=turn.now - launch.requested_at,
         mismatch=_mismatch(node.node_type, known, resources, missing),
+        is_short=bool(lacks),
     )
     if _is_news(known, event):
         turn.emit(event)
@@ -51,13 +58,19 @@ def _learn_from_launch(turn: Turn, node: Node, launch: Launch, rays: list[RayNod
         turn.emit(log.TypeRecovered(node_type=node.node_type))
 
 
+def _lacks(known: KnownType, rays: list[RayNode]) -> set[str]:
+    """Memory is left out, because Ray always keeps some of it back."""
+    return subtract(known.declared.resources, _common_size(rays)).keys() - BYTE_RESOURCES
+
+
 def _is_news(known: KnownType, event: log.TypeMeasured) -> bool:
     """Machines of one type differ a little in memory and in boot time, and that is not logged."""
     size, boot_s = known.measured, known.learned_boot_seconds
     if size is None or boot_s is None or event.missing_labels or known.missing_labels:
         return True
     return (
-        event.labels != known.learned_labels
+        event.is_short != (known.short_since is not None)
+        or event.labels != known.learned_labels
         or event.resources.keys() != size.keys()
         or any(not size[k] <= v <= size[k] * (1 + SIZE_NOISE) for k, v in event.resources.items())
         or abs((event.boot_seconds or 0) - boot_s) > boot_s * BOOT_NOISE

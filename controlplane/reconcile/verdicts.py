@@ -76,7 +76,7 @@ def _mindful_of_mismatches(turn: Turn, ask: Ask, infeasible: Verdict) -> Verdict
     mismatches = [known.mismatch for known in turn.cluster.types.values() if known.mismatch]
     if not mismatches:
         return infeasible
-    # Nothing is launched for infeasible work, so one faulty machine's size would stand for ever.
+    # Nothing is launched for infeasible work, so a size that has been mended would never show.
     note = f"{'; '.join(mismatches)}; if that has been mended, `retry` the type"
     return infeasible.model_copy(update={"reason": f"{infeasible.reason} ({note})"})
 

@@ -100,6 +100,8 @@ class KnownType:
     learned_labels: dict[str, str] = field(default_factory=dict)
     missing_labels: tuple[str, ...] = ()
     mismatch: str = ""
+    short_since: float | None = None
+    """Since when every node that joined has lacked some declared resource."""
     learned_boot_seconds: float | None = None
     nodes: int = 0
     """Those that count against limits."""

@@ -85,6 +85,10 @@ def measure_type(cluster: Cluster, event: log.TypeMeasured, record: log.Record) 
     known.measured, known.measured_at = event.resources, record.at
     known.learned_labels, known.missing_labels = event.labels, event.missing_labels
     known.mismatch = event.mismatch
+    if not event.is_short:
+        known.short_since = None
+    elif known.short_since is None:
+        known.short_since = record.at
     if (newest := event.boot_seconds) is not None:
         earlier = newest if known.learned_boot_seconds is None else known.learned_boot_seconds
         known.learned_boot_seconds = earlier + NEWEST_BOOT_WEIGHT * (newest - earlier)
@@ -101,3 +105,4 @@ def reset_type(state: PlaneState, event: log.TypeReset, record: log.Record) -> N
     recover_type(state, event, record)
     known = state.clusters[record.cluster].types[event.node_type]
     known.measured, known.learned_labels, known.missing_labels, known.mismatch = None, {}, (), ""
+    known.short_since = None
