@@ -1,7 +1,9 @@
 """Picks the entries of an inbox that are still news.
 
-Producers send whole states, so only the newest of each matters. A leader that has fallen behind
-therefore catches up in a time that follows the number of producers rather than of entries.
+Producers send whole states, and themselves drop one that changes before it is sent. So a leader
+that has fallen behind may do the same, as long as it keeps the order between speakers: what a
+declaration has running is inferred from the reports around it, and a second bridge takes over
+when the first has not been heard.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,18 +22,23 @@ _HEADER_BYTES = 2048
 def decode_newest(
     entries: Sequence[bytes], decode: Callable[[bytes], InboxMessage]
 ) -> list[tuple[bytes, InboxMessage | DecodeError]]:
-    """In order, and without the states that a later, valid one of their producer replaces."""
+    """In order, and without the states that a later, valid one replaces within a speaker's run.
+
+    Each bridge is a speaker, and all who declare are one. A state that is passed over is read no
+    further than its header.
+    """
     kept: list[tuple[bytes, InboxMessage | DecodeError]] = []
-    newest: dict[tuple[str, str], tuple[int, InboxMessage]] = {}
+    newest: dict[tuple[str, str, str], tuple[int, InboxMessage]] = {}
+    speaker = None
     for data in reversed(entries):
         match _header(data) if newest else None:
-            case (str(incarnation), str(kind), int(seq), str(trace)):
-                position, later = newest.get((incarnation, kind), (0, None))
+            case (str(cluster), str(incarnation), str(kind), int(seq), str(trace)):
+                position, later = newest.get((cluster, incarnation, kind), (0, None))
                 if later and seq <= later.seq:
                     # Only a rise in demand starts a trace, and the launch should still join it.
                     if not later.trace and 0 < len(trace) <= MAX_TRACE_LENGTH:
                         later = later.model_copy(update={"trace": trace})
-                        newest[incarnation, kind] = position, later
+                        newest[cluster, incarnation, kind] = position, later
                         kept[position] = kept[position][0], later
                     continue
         try:
@@ -39,8 +46,12 @@ def decode_newest(
         except DecodeError as error:
             kept.append((data, error))
             continue
+        if message.type != "beat":
+            bridge = None if message.type == "declaration" else message.incarnation
+            if bridge != speaker:
+                speaker, newest = bridge, {}
         if message.type in _STATES:
-            newest[message.incarnation, message.type] = len(kept), message
+            newest[message.cluster, message.incarnation, message.type] = len(kept), message
         kept.append((data, message))
     return kept[::-1]
 
@@ -56,7 +67,7 @@ def _header(data: bytes) -> tuple[Any, ...] | None:
         if unpack() != FORMAT_VERSION:
             return None
         unpacker.read_map_header()
-        fields = {unpack(): unpack() for _ in range(_HEADER_FIELDS)}
-        return fields["incarnation"], fields["type"], fields["seq"], fields["trace"]
+        found = {unpack(): unpack() for _ in range(_HEADER_FIELDS)}
+        return found["cluster"], found["incarnation"], found["type"], found["seq"], found["trace"]
     except (KeyError, ValueError, TypeError, OverflowError, msgpack.UnpackException):
         return None

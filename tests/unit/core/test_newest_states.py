@@ -6,6 +6,7 @@ from controlplane.model.demand import Demand
 from controlplane.model.head import HeadReport, RayNode
 from controlplane.store.codecs import MESSAGE
 from controlplane.store.newest import decode_newest
+from tests.support.stepped_plane import BRIDGE, SteppedPlane
 
 
 def header(seq, producer="producer-a", **fields):
@@ -16,9 +17,9 @@ def declaration(seq, **fields):
     return Declaration(**header(seq, **fields), name="job", demands=[Demand(id="a", count=seq)])
 
 
-def report(seq):
-    nodes = [RayNode(id=f"ray-{n}", total={"CPU": seq}, free={}) for n in range(50)]
-    return Report(**header(seq, "the-bridge"), report=HeadReport(nodes=nodes))
+def report(seq, producer=BRIDGE, used=0, **fields):
+    nodes = [RayNode(id="head", is_head=True, total={"CPU": 8}, free={"CPU": 8 - used})]
+    return Report(**header(seq, producer, **fields), report=HeadReport(nodes=nodes))
 
 
 def kept(*messages):
@@ -26,11 +27,60 @@ def kept(*messages):
     return [message for _, message in decode_newest(entries, MESSAGE.decode)]
 
 
+def after_reading_together(*messages):
+    """A plane whose leader was held up from 1000 s, and finds the messages at 1009 s."""
+    plane = SteppedPlane()
+    plane.now += 9
+    plane.log.clear()
+    plane.step(messages=[("c", message) for message in kept(*messages)])
+    return plane
+
+
 def test_each_producers_newest_state_is_kept_in_order_with_all_that_is_no_state():
     other = declaration(1, producer="producer-b")
-    beat, away = Beat(**header(1)), Unreachable(**header(1, "the-bridge"), reason="down")
-    sent = [declaration(1), beat, report(1), away, other, declaration(2), report(2), declaration(3)]
-    assert kept(*sent) == [beat, away, other, report(2), declaration(3)]
+    beat, away = Beat(**header(1)), Unreachable(**header(1, BRIDGE), reason="down")
+    declared = [declaration(1), beat, other, declaration(2), declaration(3)]
+    reported = [away, report(2), beat, report(3)]
+    assert kept(*declared, *reported) == [beat, other, declaration(3), away, beat, report(3)]
+
+
+def test_declared_work_that_has_started_meanwhile_is_not_bought_for():
+    now = {"cluster": "c", "at": 1009}
+    plane = after_reading_together(
+        report(2, **now), declaration(7, **now), report(3, used=7, **now), declaration(8, **now)
+    )
+    assert plane.state.clusters["c"].find_ask("producer-a/a").waiting == 1
+    assert plane.take("create") == []
+
+
+def test_usage_from_before_a_declaration_is_not_taken_for_its_work():
+    now = {"cluster": "c", "at": 1009}
+    plane = after_reading_together(
+        report(2, used=7, **now), declaration(5, **now), report(3, used=8, **now)
+    )
+    assert plane.state.clusters["c"].find_ask("producer-a/a").waiting == 4
+
+
+def around(rival):
+    """The followed bridge reports each second, and a second one speaks just before the last."""
+    *earlier, last = [report(seq, cluster="c", at=1000 + seq) for seq in range(2, 10)]
+    return after_reading_together(*earlier, rival, last)
+
+
+def test_a_bridge_that_never_fell_silent_is_not_replaced():
+    plane = around(report(1, "bridge-two", cluster="c", at=1008.5))
+    head = plane.state.clusters["c"].head
+    assert (head.bridge, head.seq) == (BRIDGE, 9)
+
+
+def test_a_second_bridge_cannot_silence_a_head_that_was_reporting():
+    plane = around(Unreachable(**header(1, "bridge-two", cluster="c", at=1008.5), reason="down"))
+    assert "head_silenced" not in [record.event.type for record in plane.log]
+
+
+def test_a_state_for_another_cluster_neither_replaces_one_nor_goes_unrefused():
+    sent = [declaration(1), declaration(2, cluster="other")]
+    assert kept(*sent) == sent
 
 
 def test_a_straggler_does_not_replace_the_state_that_overtook_it():
