@@ -13,7 +13,14 @@ def collect_rarely() -> None:
     gc.set_threshold(AUTOMATIC_AFTER_OBJECTS)
 
 
+def collect_after_term() -> None:
+    """The traceback of the error that ends a term can hold its whole state in a cycle."""
+    gc.collect()
+
+
 class Collector:
+    """For one term."""
+
     def __init__(self) -> None:
         # Files the state that was just loaded as old, without walking it.
         gc.freeze()

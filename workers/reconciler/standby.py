@@ -9,7 +9,7 @@ from controlplane.store import DeposedError, LogGapError, Store, StoreError
 from controlplane.store.history import Replica
 from controlplane.store.retention import Retention
 from controlplane.telemetry import metrics
-from workers.reconciler.garbage import Collector, collect_rarely
+from workers.reconciler.garbage import Collector, collect_after_term, collect_rarely
 from workers.reconciler.leader import Leader, Memory
 from workers.reconciler.lease import LeaseKeeper
 from workers.roles import Outage, process_name
@@ -38,9 +38,12 @@ class _Reconciler:
     async def run(self) -> None:
         try:
             while True:
+                earlier_token = self._token
                 async with self._outage.survived():
                     await self._warn_once()
                     await self._serve()
+                if self._token != earlier_token:
+                    collect_after_term()
         finally:
             if self._token:
                 with anyio.move_on_after(2, shield=True), suppress(StoreError):
