@@ -15,7 +15,7 @@ class _FromOperator(Frozen):
 
 
 class ApplyCluster(_FromOperator):
-    """The matching `ClusterConfig` must be stored first."""
+    """Its `ClusterConfig` travels beside it, and never enters the log."""
 
     type: Literal["apply_cluster"] = "apply_cluster"
     spec: ClusterSpec

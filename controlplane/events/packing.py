@@ -30,14 +30,17 @@ def _as_map(value: Any) -> dict[str, Any]:
 
 @cache
 def _field_reader(kind: type) -> Callable[[Any], dict[str, Any]]:
-    if kind is Demand:
+    if issubclass(kind, Demand):
         return _without_defaults
     if issubclass(kind, BaseModel):
-        names = tuple(kind.model_fields)
+        # Readers would refuse the fields that a user's subclass adds.
+        ours = (base for base in kind.__mro__ if base.__module__.startswith("controlplane."))
+        model: type[BaseModel] = next(ours, kind)
+        names = tuple(model.model_fields)
 
-        def read_model(model: BaseModel) -> dict[str, Any]:
+        def read_model(value: BaseModel) -> dict[str, Any]:
             # Cached properties share the dictionary with the fields.
-            values = model.__dict__
+            values = value.__dict__
             return values if len(values) == len(names) else {name: values[name] for name in names}
 
         return read_model

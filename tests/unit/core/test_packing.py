@@ -35,3 +35,15 @@ def test_the_defaults_that_a_stored_demand_leaves_out_never_change():
 def test_what_is_neither_plain_nor_a_record_is_refused():
     with pytest.raises(TypeError, match="a set cannot be stored"):
         pack({"names": {"a"}})
+
+
+def test_a_users_subclass_is_packed_without_the_fields_that_readers_would_refuse():
+    class Job(Demand):
+        owner: str = "me"
+
+    class Rack(RayNode):
+        row: int = 1
+
+    node = {"id": "ray", "total": {}, "free": {}}
+    assert pack(Job(id="job", count=2)) == pack(Demand(id="job", count=2))
+    assert pack(Rack(**node)) == pack(RayNode(**node))

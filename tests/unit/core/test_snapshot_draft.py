@@ -1,8 +1,11 @@
 import gzip
+from dataclasses import fields, is_dataclass
+from typing import get_args, get_origin
 
 from controlplane.events import commands
 from controlplane.model.demand import Demand
 from controlplane.reconcile import Engine
+from controlplane.state import PlaneState
 from controlplane.store import snapshots
 from controlplane.store.retention import SnapshotMark
 from tests.support.stepped_plane import SteppedPlane, spec
@@ -27,3 +30,20 @@ def test_a_snapshot_made_over_many_steps_is_the_state_at_which_it_began(monkeypa
     assert draft.advance(draft.mark.seq) is None
     # Enough events have passed meanwhile for it to do all the rest at once.
     assert gzip.decompress(draft.advance(plane.state.seq + 10)) == expected
+
+
+def test_the_state_holds_nothing_that_copying_or_packing_would_get_wrong():
+    def check(kind, in_tuple=False):
+        container = get_origin(kind) or kind
+        if is_dataclass(kind):
+            assert not in_tuple, f"a copy would share the {kind}"
+            assert len(fields(kind)) > 1, f"attrgetter returns no tuple for {kind}"
+            for field in fields(kind):
+                check(field.type)
+        elif isinstance(container, type) and issubclass(container, dict | list | set):
+            assert container in (dict, list), f"a copy would share the {kind}"
+            assert not in_tuple, f"a copy would share the {kind}"
+        for part in get_args(kind):
+            check(part, in_tuple or container is tuple)
+
+    check(PlaneState)
