@@ -1,5 +1,6 @@
 """Says why: for a demand, a launch or a node."""
 
+import re
 from collections import Counter
 
 from controlplane.model.status import Explanation
@@ -10,6 +11,8 @@ from controlplane.state.records import Ask, Cluster, Launch, Node, PlaneState
 
 LAUNCHES_LISTED = 10
 NAMED_LATE_S = 60
+# Only the lowest bit of the flags means sampled. The SDK sets another on every trace.
+_SAMPLED_TRACEPARENT = re.compile(r"00-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f][13579bdf]")
 
 
 def explain(state: PlaneState, subject: str, now: float) -> list[Explanation]:
@@ -29,8 +32,13 @@ def explain(state: PlaneState, subject: str, now: float) -> list[Explanation]:
 
 def _trace_id(traceparent: str) -> str | None:
     """None too for a trace that was not sampled, which no backend has."""
-    parts = traceparent.split("-")
-    return parts[1] if len(parts) == 4 and parts[3] != "00" else None
+    match = _SAMPLED_TRACEPARENT.fullmatch(traceparent)
+    return match[1] if match else None
+
+
+def _served(launch: Launch) -> list[str]:
+    """A request that is tried on a new node, since Ray does not place it, has a key of its own."""
+    return list(dict.fromkeys(key.removeprefix("doubted/") for key in launch.serves))
 
 
 def _demand(cluster: Cluster, key: str, source: str, ask: Ask, now: float) -> Explanation:
@@ -47,7 +55,7 @@ def _demand(cluster: Cluster, key: str, source: str, ask: Ask, now: float) -> Ex
     launches = [
         launch
         for launch in cluster.launches.values()
-        if key in launch.serves
+        if key in _served(launch)
         or (demand.shape in launch.shapes and launch.requested_at >= ask.since - NAMED_LATE_S)
     ]
     details += [
@@ -80,7 +88,7 @@ def _launch(cluster: Cluster, launch: Launch, now: float) -> Explanation:
     failures = {n.failure.message: n.failure for n in _nodes_of(cluster, launch) if n.failure}
     details = [f"requested {duration(now - launch.requested_at)} ago: {_fates(cluster, launch)}"]
     if launch.serves:
-        details.append("for " + ", ".join(key.rpartition("/")[2] for key in launch.serves))
+        details.append("for " + ", ".join(key.partition("/")[2] for key in _served(launch)))
     if launch.last_failure:
         details.append(f"{counted(launch.attempts, 'attempt')}: {launch.last_failure.message}")
     if launch.cancelled:
