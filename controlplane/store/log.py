@@ -88,20 +88,18 @@ class Log:
 
     async def follow(self, after: int | None = None) -> AsyncIterator[Record]:
         """Records above `after` (by default, new ones) for ever, stepping over any gap."""
-        position = await self.end() if after is None else await self._at_or_near(after)
-        if after is not None and position.seq > after:
-            for record in await self.read(position.seq - 1, 1):
-                yield record
+        position, entries = (await self.end(), []) if after is None else await self._rejoin(after)
         while True:
-            try:
-                entries = await self.entries_after(position, wait_s=2)
-            except LogGapError:
-                position = await self._at_or_near(position.seq)
-                continue
             for entry in entries:
                 yield record_of(entry)
             position = position_of(entries[-1]) if entries else position
+            try:
+                entries = await self.entries_after(position, wait_s=2)
+            except LogGapError:
+                position, entries = await self._rejoin(position.seq)
 
-    async def _at_or_near(self, seq: int) -> Position:
+    async def _rejoin(self, seq: int) -> tuple[Position, list[Any]]:
+        """The retained place nearest to `seq`, with its entry if that is a later one."""
         entries = await self._link.call("XRANGE", self._key, seq, "+", "COUNT", 1)
-        return position_of(entries[0]) if entries else await self.end()
+        position = position_of(entries[0]) if entries else await self.end()
+        return position, entries if position.seq > seq else []

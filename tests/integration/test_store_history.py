@@ -104,6 +104,16 @@ async def test_records_are_read_by_number_by_cluster_and_as_they_come(store):
             assert (await anext(following)).seq == 2502
 
 
+async def test_following_goes_on_from_the_oldest_retained_record_after_a_trim(store):
+    async with hand_leader(store) as leader:
+        await grow(leader, 1)
+        following = store.log.follow(0)
+        assert (await anext(following)).seq == 1
+        await grow(leader, 200, Retention(events=50))
+    [oldest] = await store.log.read(count=1)
+    assert [(await anext(following)).seq for _ in range(2)] == [oldest.seq, oldest.seq + 1]
+
+
 async def test_a_newer_event_is_refused_by_number(store, raw_redis, plane):
     raw_redis.xadd(Keys(plane).log, {"r": msgpack.packb([2, {}]), "c": "x"}, id="1-0")
     with pytest.raises(NewerFormatError, match=r"event 1: .* version 2.*upgrade Tidegate"):
