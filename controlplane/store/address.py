@@ -63,7 +63,9 @@ def _parse(url: str) -> Address:
     if parts.scheme not in _SCHEMES:
         raise _bad("must start with one of " + ", ".join(f"{name}://" for name in _SCHEMES))
     options = dict(parse_qsl(parts.query))
-    if parts.fragment or not set(options) <= set(_OPTIONS):
+    # What follows a ? in a password reads as an option without a value.
+    named = dict(parse_qsl(parts.query, keep_blank_values=True))
+    if parts.fragment or not set(named) <= set(_OPTIONS):
         raise _bad("has an unknown option (known: " + ", ".join(_OPTIONS) + ")")
     topology, is_socket = _SCHEMES[parts.scheme], parts.scheme == "unix"
     hosts = parts.netloc.rpartition("@")[2]

@@ -144,6 +144,7 @@ async def test_a_restart_ends_the_term_and_the_store_connects_again(own_redis):
         ("redis://me:{secret}/x@127.0.0.1", BadLocationError, "percent-encoded"),
         ("redis://me:{secret}#x@127.0.0.1", BadLocationError, "percent-encoded"),
         ("redis://me:{secret}?x@127.0.0.1", BadLocationError, "percent-encoded"),
+        ("redis://127.0.0.1:{closed}?{secret}@127.0.0.1", BadLocationError, "percent-encoded"),
         ("redis://me:{secret}", BadLocationError, "cannot be read"),
         ("redis://127.0.0.1?pasword={secret}", BadLocationError, "unknown option"),
         ("{secret}@127.0.0.1", BadLocationError, "must start with"),
