@@ -1,6 +1,5 @@
 """What the plane would do for a cluster, worked out with no Redis, provider or side effect."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,13 +10,11 @@ from controlplane.model.cluster import ClusterSpec, PlaneLimits
 from controlplane.model.demand import Consideration, Demand, Verdict
 from controlplane.model.head import HeadReport, RayNode
 from controlplane.model.machine import ADOPTED, HeadSighting, Host, Machine, TypeFacts
-from controlplane.planner import plan
 from controlplane.planner.problem import Purchase
 from controlplane.reconcile.desk import Desk, Sweep
 from controlplane.reconcile.journal import Journal
-from controlplane.reconcile.problem import build_problem
+from controlplane.reconcile.preview import plan_whole_target
 from controlplane.reconcile.progress import advance_nodes
-from controlplane.reconcile.sharing import Caps
 from controlplane.reconcile.turn import Turn
 from controlplane.state import PlaneState
 from controlplane.state.census import Census
@@ -51,10 +48,8 @@ def plan_offline(
     cluster = turn.cluster
     census = Census(cluster)
     advance_nodes(turn, census)
-    result = plan(build_problem(turn, census, Caps(turn.state)))
-    launch: Counter[str] = Counter()
+    result, launch = plan_whole_target(turn, census)
     for purchase in result.purchases:
-        launch[purchase.node_type] += purchase.count
         purchase.serves = tuple(key.partition("/")[2] for key in purchase.serves)
     prices = {name: cluster.types[name].hourly_cost for name in launch}
     cost = round(sum(launch[name] * (price or 0) for name, price in prices.items()), 6)
