@@ -4,9 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from controlplane.client import AsyncClient, Client, InfeasibleDemandError, StoreError
+    from controlplane.client.blocking import Client
+    from controlplane.client.errors import InfeasibleDemandError
+    from controlplane.client.plane import AsyncClient
     from controlplane.model.demand import Demand
     from controlplane.model.head import DrainAnswer, HeadReport, RayNode
+    from controlplane.store import StoreError
 
 __all__ = [
     "AsyncClient",
@@ -20,7 +23,10 @@ __all__ = [
 ]
 
 _MODULES = {
-    **dict.fromkeys(("AsyncClient", "Client", "InfeasibleDemandError", "StoreError"), "client"),
+    "AsyncClient": "client.plane",
+    "Client": "client.blocking",
+    "InfeasibleDemandError": "client.errors",
+    "StoreError": "store",
     "Demand": "model.demand",
     **dict.fromkeys(("DrainAnswer", "HeadReport", "RayNode"), "model.head"),
 }

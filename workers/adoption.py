@@ -1,12 +1,13 @@
 """Takes over a live cluster: stops Ray's autoscaler, tags the workers, and applies the file."""
 
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from anyio import fail_after, to_thread
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.model.cluster import ClusterConfig, HeadAccess
 from controlplane.model.head import HeadReport, RayNode
 from provider_adapters.base import Provider, ProviderContext
@@ -15,9 +16,12 @@ from workers.adapter.calls import describe_error
 from workers.bridge.errors import HeadError
 from workers.bridge.gcs import connect
 from workers.bridge.reader import read_report
-from workers.ray_monitor import MonitorError, find_monitors, stop_monitor
+from workers.ray_monitor import MonitorError, find_monitors, restart_command, stop_monitor
 
 _MONITOR_ERROR_KEY = b"__autoscaling_error"
+
+Tell = Callable[[str], None]
+"""Shows the user a message at once."""
 
 
 class AdoptionError(OSError):
@@ -38,32 +42,33 @@ class Adoption:
 
 
 async def adopt_cluster(
-    client: AsyncClient, config: ClusterConfig, plane_id: str, home: Path
+    client: AdminClient, config: ClusterConfig, plane_id: str, home: Path, tell: Tell
 ) -> Adoption:
     """Safe to repeat, which picks up workers that have joined since."""
     adoption = Adoption(config.spec.name)
     try:
-        await _adopt(adoption, client, config, plane_id, home)
+        await _adopt(adoption, client, config, ProviderContext.under(home, plane_id, config), tell)
     except Exception as error:
         if not adoption.restart_commands:
             raise
-        # A second run finds no monitor, so this is the last chance to tell its command.
-        commands = "\n".join(adoption.restart_commands)
         raise AdoptionError(
-            f"{error}\nRay's autoscaler is already stopped. Run this again, or go back with:\n"
-            f"{commands}"
+            f"{error}\nRay's autoscaler is already stopped. "
+            "Run this again, or go back with the command above."
         ) from None
     return adoption
 
 
 async def _adopt(
-    adoption: Adoption, client: AsyncClient, config: ClusterConfig, plane_id: str, home: Path
+    adoption: Adoption,
+    client: AdminClient,
+    config: ClusterConfig,
+    context: ProviderContext,
+    tell: Tell,
 ) -> None:
-    context = ProviderContext.under(home, plane_id, config)
     try:
         async with aclosing(await to_thread.run_sync(create_provider, context)) as provider:
             with fail_after(3 * provider.call_timeout_s):
-                await _take_over(adoption, provider, config)
+                await _take_over(adoption, provider, config, tell)
     except (AdoptionError, HeadError, MonitorError):
         raise
     except TimeoutError:
@@ -77,14 +82,20 @@ async def _adopt(
     await client.sweep(config.spec.name)
 
 
-async def _take_over(adoption: Adoption, provider: Provider, config: ClusterConfig) -> None:
+async def _take_over(
+    adoption: Adoption, provider: Provider, config: ClusterConfig, tell: Tell
+) -> None:
     access = await _head_access(provider, config)
     report = await read_report(access)
     adoption.had_waiting_work = bool(report.queue and report.rival)
     # Tagging comes first: if it fails, Ray's autoscaler is still there to run the cluster.
     await provider.adopt(_workers(report))
     for monitor in find_monitors(report.session):
-        adoption.restart_commands.append(await to_thread.run_sync(stop_monitor, monitor))
+        command = restart_command(monitor)
+        # Told first: a signal may come at any moment, and a second run finds no monitor.
+        tell(f"Stopping Ray's autoscaler. For the way back, keep its command:\n{command}")
+        await to_thread.run_sync(stop_monitor, monitor)
+        adoption.restart_commands.append(command)
     if adoption.restart_commands:
         async with connect(access) as gcs:
             # A monitor's last word is that it has failed, which `ray status` would show for ever.

@@ -8,7 +8,7 @@ from functools import partial
 
 import anyio
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.client.answers import Receipt
 from controlplane.config import ConfigError
 from controlplane.config.errors import Origin
@@ -33,7 +33,7 @@ MARK = "discovered-"
 log = logging.getLogger(__name__)
 
 
-async def run_discovery(client: AsyncClient, namespaces: Sequence[str], selector: str) -> None:
+async def run_discovery(client: AdminClient, namespaces: Sequence[str], selector: str) -> None:
     """Runs until cancelled. With no namespaces it looks in all of them."""
     try:
         api = await anyio.to_thread.run_sync(Kubernetes)
@@ -77,7 +77,7 @@ def _scope(cluster: Object) -> str:
 class _Registrar:
     """Compares RayClusters with the plane's own state, so it needs no memory across restarts."""
 
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: AdminClient) -> None:
         self._client = client
         self._replica: Replica | None = None
         self._turn = anyio.Lock()

@@ -31,9 +31,12 @@ def _is_monitor(command: list[str], session: str) -> bool:
     return runs_script and any(session in PurePath(folder).parts for folder in logs)
 
 
-def stop_monitor(monitor: psutil.Process) -> str:
-    """Stops one that `find_monitors` gave, and returns the command that starts it again."""
-    command = shlex.join(monitor.info["cmdline"])
+def restart_command(monitor: psutil.Process) -> str:
+    """For one that `find_monitors` gave. Once it has ended, nothing else can tell this."""
+    return shlex.join(monitor.info["cmdline"])
+
+
+def stop_monitor(monitor: psutil.Process) -> None:
     try:
         # Told to share its fate with the workers, it ends them all on SIGTERM.
         if monitor.environ().get("RAY_AUTOSCALER_FATESHARE_WORKERS") != "1":
@@ -47,10 +50,8 @@ def stop_monitor(monitor: psutil.Process) -> str:
         else:
             monitor.kill()
         if not _ends_in_time(monitor):
-            # It may yet, and then nothing could tell its command.
             raise MonitorError(
-                f"Ray's autoscaler (process {monitor.pid}) has not stopped; try again. "
-                f"For the way back, it was started with:\n{command}"
+                f"Ray's autoscaler (process {monitor.pid}) has not stopped; try again"
             )
     except psutil.NoSuchProcess:
         pass
@@ -58,7 +59,6 @@ def stop_monitor(monitor: psutil.Process) -> str:
         raise MonitorError(
             f"Ray's autoscaler (process {monitor.pid}) belongs to another user; run this as them"
         ) from None
-    return command
 
 
 def _is_watched(monitor: psutil.Process) -> bool:

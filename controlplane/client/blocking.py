@@ -7,18 +7,14 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from controlplane.client.head import AsyncHeadLink
-from controlplane.client.lease import AsyncLease, DemandsLike
+from controlplane.client.handles import AsyncHeadLink, AsyncLease, HeadView
+from controlplane.client.lease import DemandsLike, LeaseProducer
 from controlplane.client.plane import AsyncClient
-from controlplane.client.producer import Producer
-from controlplane.model.demand import Demand
 from controlplane.model.head import HeadReport
-from controlplane.model.view import ClusterView
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Twin = TypeVar("Twin")
-SomeProducer = TypeVar("SomeProducer", bound=Producer)
 
 
 class _LoopThread:
@@ -85,7 +81,35 @@ def _blocking(
     return wait
 
 
-class _BlockingProducer(_Blocking[SomeProducer]):
+class Lease(_Blocking[AsyncLease]):
+    """One producer's demand on one cluster. It is renewed in the background until withdrawn."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.withdraw()
+
+    def update(self, demands: DemandsLike) -> None:
+        """Replaces all of the demand, without waiting for Redis."""
+        self._thread.call(lambda: self._twin.update(demands))
+
+    def withdraw(self) -> None:
+        if self._thread.running:
+            self._thread.wait(self._twin.withdraw)
+
+    verdicts = _blocking(AsyncLease.verdicts)
+    wait_for_capacity = _blocking(AsyncLease.wait_for_capacity)
+
+
+def producer_behind(lease: Lease) -> LeaseProducer:
+    """For Tidegate's own code, and only to read: it belongs to the client's thread."""
+    return lease._twin._producer
+
+
+class HeadLink(_Blocking[AsyncHeadLink]):
+    """Call `report` or `unreachable` after every reading of the head, changed or not."""
+
     def __enter__(self) -> Self:
         return self
 
@@ -97,38 +121,8 @@ class _BlockingProducer(_Blocking[SomeProducer]):
             self._thread.wait(self._twin.close)
 
     @property
-    def view(self) -> ClusterView | None:
+    def view(self) -> HeadView | None:
         return self._twin.view
-
-
-class Lease(_BlockingProducer[AsyncLease]):
-    """One producer's demand on one cluster. It is renewed in the background until withdrawn."""
-
-    def update(self, demands: DemandsLike) -> None:
-        """Replaces all of the demand, without waiting for Redis."""
-        self._thread.call(lambda: self._twin.update(demands))
-
-    def withdraw(self) -> None:
-        self.close()
-
-    @property
-    def demands(self) -> tuple[Demand, ...]:
-        return self._twin.demands
-
-    @property
-    def incarnation(self) -> str:
-        return self._twin.incarnation
-
-    @property
-    def seq(self) -> int:
-        return self._twin.seq
-
-    verdicts = _blocking(AsyncLease.verdicts)
-    wait_for_capacity = _blocking(AsyncLease.wait_for_capacity)
-
-
-class HeadLink(_BlockingProducer[AsyncHeadLink]):
-    """Call `report` or `unreachable` after every reading of the head, changed or not."""
 
     def now(self) -> float:
         return self._twin.now()

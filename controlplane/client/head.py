@@ -2,6 +2,8 @@
 
 import math
 import time
+from contextlib import suppress
+from typing import Self
 
 import anyio
 
@@ -14,7 +16,7 @@ from controlplane.store import Store, StoreError
 from controlplane.telemetry import demand_trace
 
 
-class AsyncHeadLink(Producer):
+class HeadProducer(Producer):
     """Call `report` or `unreachable` after every reading of the head, changed or not.
 
     Beats vouch only for readings that were made, so a stuck owner falls silent.
@@ -27,6 +29,15 @@ class AsyncHeadLink(Producer):
         self._trace = ""
         # On the monotonic clock, as a reading may be made before Redis's is known.
         self._read_at = self._vouched_for = -math.inf
+
+    @classmethod
+    async def open(cls, store: Store, cluster: str) -> Self:
+        producer = cls(store, cluster)
+        # The producer reports an outage itself, and keeps trying.
+        with suppress(StoreError):
+            await store.clock.read()
+        producer._start()
+        return producer
 
     def now(self) -> float:
         """Redis's clock, on which `idle_since` and `at` are given."""

@@ -28,7 +28,7 @@ REMEMBERED_S = 5.0
 LONGEST_INBOX_FOR_BEATS = 5 * LONG_INBOX
 
 
-class AsyncLease(Producer):
+class LeaseProducer(Producer):
     """One producer's demand on one cluster. It is renewed in the background until withdrawn."""
 
     def __init__(
@@ -42,6 +42,7 @@ class AsyncLease(Producer):
         self._lease_s = lease_s
         self._trace = ""
         self.update(demands)
+        self._start()
 
     def update(self, demands: DemandsLike) -> None:
         """Replaces all of the demand, without waiting. What it leaves out is withdrawn."""
@@ -67,7 +68,7 @@ class AsyncLease(Producer):
         """Waits until every demand fits. Raises `InfeasibleDemandError` if one never can."""
         return await self._await_verdicts(self.incarnation, timeout_s, self._all_fit)
 
-    async def withdraw(self) -> None:
+    async def close(self) -> None:
         """Ends the lease. If Redis is away, the demand lapses once the lease runs out."""
         if self._closed:
             return
@@ -81,9 +82,6 @@ class AsyncLease(Producer):
             # As Python exits, a new connection can get no thread to look its host up.
             except (StoreError, RuntimeError) as error:
                 logger.warning("%s; the demand lapses within %g s", error, lease_s)
-
-    async def close(self) -> None:
-        await self.withdraw()
 
     def _all_fit(self, verdicts: dict[str, Verdict]) -> bool:
         if infeasible := {name: v for name, v in verdicts.items() if v.verdict == "infeasible"}:

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from controlplane.client.errors import NoPlaneError
-from controlplane.store.keys import DEFAULT_PLANE
+from controlplane.store import DEFAULT_PLANE, Store
 
 MAX_SOCKET_PATH_BYTES = 100
 """A Unix socket's path must fit in 104 bytes on macOS and 108 on Linux."""
@@ -43,6 +43,10 @@ def redis_url(given: str | None = None) -> str:
             "or name a Redis server with --redis or TIDEGATE_REDIS_URL"
         )
     return socket_url(socket)
+
+
+def find_store(url: str | None = None, plane: str | None = None) -> Store:
+    return Store(redis_url(url), plane_name(plane))
 
 
 def embedded_socket(home: Path) -> Path:

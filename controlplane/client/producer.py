@@ -71,9 +71,11 @@ class Producer(ABC):
                 await self._view_changed.wait()
         return self.view
 
-    def _start(self, on_stop: Callable[[Self], None]) -> None:
+    def when_stopped(self, callback: Callable[[Self], None]) -> None:
+        self._tasks[0].add_done_callback(lambda _: callback(self))
+
+    def _start(self) -> None:
         self._tasks = [asyncio.create_task(loop) for loop in (self._send(), self._watch())]
-        self._tasks[0].add_done_callback(lambda _: on_stop(self))
 
     async def _stop(self) -> None:
         self._closed = True

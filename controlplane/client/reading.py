@@ -11,7 +11,9 @@ from controlplane.model.status import Explanation
 from controlplane.store import Store
 
 
-async def current_status(store: Store, cluster: str | None) -> PlaneStatus:
+async def status(store: Store, cluster: str | None, at: float | None) -> PlaneStatus:
+    if at is not None:
+        return await _past_status(store, cluster, at)
     found = await store.statuses.read(nodes=cluster is None)
     clusters = found.clusters
     if cluster is not None:
@@ -25,7 +27,7 @@ async def status_without_nodes(store: Store) -> PlaneStatus:
     return _assemble(store, None, found.now, found.leader, found.summary, found.clusters)
 
 
-async def past_status(store: Store, cluster: str | None, at: float) -> PlaneStatus:
+async def _past_status(store: Store, cluster: str | None, at: float) -> PlaneStatus:
     from controlplane.reports import cluster_status
 
     state = await store.history.load_state(at)

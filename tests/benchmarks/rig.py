@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 import psutil
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.events.inbox import BEAT_INTERVAL_S
 from controlplane.store import Store
 from tests.benchmarks.heads import Head, cluster_config
@@ -88,7 +88,7 @@ class Rig:
 
     async def add_clusters(self, count, nodes, declares=True):
         """Returns once each has `nodes` workers, really launched and acknowledged."""
-        client = AsyncClient.over(self.store, who="benchmark")
+        client = AdminClient(self.store, who="benchmark")
         names = [f"cluster-{len(self.heads) + number}" for number in range(count)]
         for name in names:
             receipt = await client.apply(cluster_config(name, min_workers=nodes), wait_s=60)

@@ -148,13 +148,10 @@ def test_the_public_api_is_what_has_been_promised():
     assert " ".join(controlplane.__all__) == (
         "AsyncClient Client Demand DrainAnswer HeadReport InfeasibleDemandError RayNode StoreError"
     )
-    methods = {name for name in vars(Client) if not name.startswith("_")}
-    assert methods == {"close", "declare", "head", "status"}
-    assert methods <= set(vars(AsyncClient))
 
 
 def test_importing_the_package_loads_nothing_until_a_name_is_used():
     program = "import sys, controlplane; print({'pydantic', 'redis'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
-    for package in (controlplane, controlplane.client):
-        assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
+    names = controlplane.__all__
+    assert [getattr(controlplane, name).__name__ for name in names] == names

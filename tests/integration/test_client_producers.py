@@ -49,10 +49,11 @@ class Leader:
         view = VIEW.encode(ClusterView(cluster="c", head=HeadAccess(), **fields))
         self.call("XADD", self.keys.view("c"), "MAXLEN", 1, "*", "d", view)
 
-    async def accept(self, sender, **fields):
+    async def accept(self, handle, **fields):
+        sender = handle._producer
         await eventually(lambda: any(m.seq == sender.seq for m in self.messages()), "the state")
         self.publish(applied={sender.incarnation: sender.seq}, **fields)
-        await sender.verdicts(60)
+        await handle.verdicts(60)
 
 
 @pytest.fixture(autouse=True)
@@ -79,10 +80,10 @@ def declare(client, demands):
 async def let_beats_pass(client, count=4):
     """Waits until a lease on another cluster has had its turn that often."""
     async with await client.declare("metronome", [], lease_s=3 * BEAT_S):
-        start = await client.store.inboxes.length("metronome")
+        start = await client._store.inboxes.length("metronome")
 
         async def passed():
-            return await client.store.inboxes.length("metronome") > start + count
+            return await client._store.inboxes.length("metronome") > start + count
 
         await eventually(passed, "beats to pass")
 
@@ -110,14 +111,14 @@ async def test_the_state_is_sent_again_when_the_view_loses_it(client, leader):
 async def test_verdicts_on_an_older_state_are_never_returned(client, leader):
     lease = await declare(client, tasks(1))
     fits = {"etl": Verdict(verdict="fits", reason="room")}
-    await leader.accept(lease, verdicts={lease.incarnation: fits})
+    await leader.accept(lease, verdicts={lease._producer.incarnation: fits})
     lease.update(tasks(500))
     with pytest.raises(TimeoutError):
         await lease.verdicts(0)
     with pytest.raises(TimeoutError, match="is a reconciler running"):
         await lease.wait_for_capacity(0.1)
     blocked = {"etl": Verdict(verdict="blocked", reason="max_workers")}
-    await leader.accept(lease, verdicts={lease.incarnation: blocked})
+    await leader.accept(lease, verdicts={lease._producer.incarnation: blocked})
     assert await lease.verdicts(0) == blocked
     with pytest.raises(TimeoutError, match="etl is blocked: max_workers"):
         await lease.wait_for_capacity(0.01)
@@ -142,8 +143,10 @@ async def test_a_long_inbox_holds_states_back_but_the_lease_stays_alive(client, 
     lease = await declare(client, tasks(1))
     await leader.accept(lease)
     flood = Beat(cluster="c", incarnation="flooding", seq=1, at=0)
-    await client.store.inboxes.append(*[flood] * (LONG_INBOX + 1))
-    await eventually(lambda: leader.messages()[-1].incarnation == lease.incarnation, "a beat")
+    await client._store.inboxes.append(*[flood] * (LONG_INBOX + 1))
+    await eventually(
+        lambda: leader.messages()[-1].incarnation == lease._producer.incarnation, "a beat"
+    )
     await let_beats_pass(client, 1)
     before = len(leader.messages())
     for count in (2, 3, 4):
@@ -157,17 +160,17 @@ async def test_a_long_inbox_holds_states_back_but_the_lease_stays_alive(client, 
 
 async def test_a_held_back_head_never_passes_an_old_report_off_as_fresh(client, leader):
     flood = Beat(cluster="c", incarnation="flooding", seq=1, at=0)
-    await client.store.inboxes.append(*[flood] * LONG_INBOX)
+    await client._store.inboxes.append(*[flood] * LONG_INBOX)
     link = await client.head("c")
     link.report(report(1))
     await eventually(lambda: leader.messages("report"), "the report")
     link.report(report(2))
     await let_beats_pass(client)
     assert len(leader.messages()) == LONG_INBOX + 1
-    assert not await link.relay(flood)
+    assert not await link._producer.relay(flood)
     leader.consume()
     assert await eventually(lambda: leader.messages("report"), "the held report")
-    assert await link.relay(flood)
+    assert await link._producer.relay(flood)
 
 
 async def test_closing_the_client_withdraws_its_leases(redis_url, plane, leader):
@@ -201,7 +204,7 @@ async def test_bad_demand_is_refused_by_name_and_changes_nothing(client, demands
     lease = await declare(client, tasks(1))
     with pytest.raises(ValueError, match=complaint):
         lease.update(demands)
-    assert (lease.seq, lease.demands) == (1, tuple(tasks(1)))
+    assert (lease._producer.seq, lease._producer.demands) == (1, tuple(tasks(1)))
 
 
 async def test_a_head_beats_only_while_its_owner_reports(client, leader):
@@ -276,13 +279,13 @@ async def test_a_reading_with_no_real_time_is_refused(client, at):
     link = await client.head("c")
     with pytest.raises(ValueError, match="at: "):
         link.report(report(1), at)
-    assert link.seq == 0
+    assert link._producer.seq == 0
 
 
 async def test_a_link_relays_only_for_its_own_cluster(client):
     link = await client.head("c")
     with pytest.raises(ValueError, match="cannot speak for 'other'"):
-        await link.relay(Beat(cluster="other", incarnation="somebody", seq=1, at=0))
+        await link._producer.relay(Beat(cluster="other", incarnation="somebody", seq=1, at=0))
 
 
 async def test_a_lease_outlasts_redis_losing_everything(own_redis, plane):
@@ -310,7 +313,7 @@ async def test_a_heads_account_is_enough_for_a_link_and_a_lease(own_redis, plane
     async with AsyncClient(own_redis.url.replace("//", "//head:pass@"), plane) as client:
         link = await client.head("c")
         link.report(report(1))
-        await leader.accept(link, bridge=link.incarnation)
+        await leader.accept(link, bridge=link._producer.incarnation)
         assert link.followed
         await leader.accept(await declare(client, tasks(1)))
     assert own_redis.call("ACL", "LOG") == []

@@ -14,7 +14,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.model.cluster import PlaneLimits
 from controlplane.store import Store, StoreUnavailableError
 from tests.support.fake_cloud import FakeCloud, fake_config
@@ -124,7 +124,7 @@ class Chaos:
 
 async def heal(store, world):
     """Every head can still get a node, and with no demand nothing is left."""
-    client = AsyncClient.over(store)
+    client = AdminClient(store)
 
     async def all_served():
         waiting = [name for name, head in world.heads.items() if not head.running]

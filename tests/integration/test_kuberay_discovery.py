@@ -2,7 +2,7 @@
 
 import pytest
 
-from controlplane import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.config import load_cluster_document
 from controlplane.model.lifecycle import FINISHED
 from tests.support.kuberay_operator import UNSCHEDULABLE, Operator, ray_cluster, worker_group
@@ -25,7 +25,7 @@ def operator(kubernetes, namespace, monkeypatch):
 @pytest.fixture
 async def client(store, operator, tmp_path):
     async with running(*plane_roles(store, tmp_path)):
-        yield AsyncClient.over(store)
+        yield AdminClient(store)
 
 
 def labelled(name, namespace, *groups, config="settle_seconds: 1", **spec):
@@ -85,7 +85,7 @@ async def test_a_ray_jobs_cluster_is_picked_up_scaled_and_forgotten(client, oper
         name = add_owner(operator, "RayJob", "train")("x7k2p")
         await has_clusters(client, name)
         head = PodHead(operator, name, tasks=3)
-        async with running((head.run, client, name)):
+        async with running((head.run, client.store, name)):
             await has_nodes(client, operator, name, 3)
             head.tasks = 1
             await has_nodes(client, operator, name, 1)
@@ -102,12 +102,12 @@ async def test_a_ray_services_two_clusters_are_scaled_side_by_side(client, opera
     async with running(discovery(client.store, operator.namespace)) as tasks:
         await has_clusters(client, old)
         old_head = PodHead(operator, old, tasks=2)
-        tasks.start_soon(old_head.run, client, old)
+        tasks.start_soon(old_head.run, client.store, old)
         await has_nodes(client, operator, old, 2)
 
         new = add_cluster("bbbbb")
         await has_clusters(client, old, new)
-        tasks.start_soon(PodHead(operator, new, tasks=3).run, client, new)
+        tasks.start_soon(PodHead(operator, new, tasks=3).run, client.store, new)
         old_head.tasks = 1
         await has_nodes(client, operator, new, 3)
         await has_nodes(client, operator, old, 1)
@@ -123,7 +123,7 @@ async def test_a_refused_group_falls_back_to_the_next(client, operator):
     operator.add(labelled("ray", operator.namespace, refused, worker_group("spare")))
     async with running(discovery(client.store, operator.namespace)) as tasks:
         await has_clusters(client, "ray")
-        tasks.start_soon(PodHead(operator, "ray", tasks=1).run, client, "ray")
+        tasks.start_soon(PodHead(operator, "ray", tasks=1).run, client.store, "ray")
         (pod,) = await eventually(lambda: operator.pods("ray"), "a pod")
     assert pod["metadata"]["labels"]["ray.io/group"] == "spare"
 
@@ -138,7 +138,7 @@ async def test_an_unschedulable_pod_is_ended_and_the_next_group_is_tried(client,
     operator.add(labelled("ray", operator.namespace, *both, config=config))
     async with running(discovery(client.store, operator.namespace)) as tasks:
         await has_clusters(client, "ray")
-        tasks.start_soon(PodHead(operator, "ray", tasks=1).run, client, "ray")
+        tasks.start_soon(PodHead(operator, "ray", tasks=1).run, client.store, "ray")
         await has_nodes(client, operator, "ray", 1)
     assert groups() == ["spare"]
     (status,) = (await client.status("ray")).clusters
@@ -150,7 +150,7 @@ async def test_deleting_a_cluster_ends_its_workers_and_frees_it_for_another_plan
     operator.add(manifest)
     await client.apply(load_cluster_document(manifest, "file"))
     head = PodHead(operator, "ray", tasks=2)
-    async with running((head.run, client, "ray")):
+    async with running((head.run, client.store, "ray")):
         await has_nodes(client, operator, "ray", 2)
         head.tasks = 0
         await client.delete("ray")

@@ -5,7 +5,7 @@ import urllib.request
 import anyio
 import pytest
 
-from controlplane import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.store import Store
 from tests.support.live_plane import live_plane
 from tests.support.services import free_port
@@ -100,7 +100,7 @@ async def test_lists_are_bounded_and_lead_with_what_is_stuck(live):
         {"id": "etl", "count": 4, "resources": {"CPU": 4}},
         {"id": "train", "resources": {"GPU": 1}},
     ]
-    await live.client.declare("research", demands)
+    await live.public_client.declare("research", demands)
     overview = await until(url + "api/overview?limit=1", lambda it: it["nodes"]["total"] == 3)
     assert len(overview["nodes"]["items"]) == 1
     assert [demand["id"] for demand in overview["demands"]["items"]] == ["train"]
@@ -125,8 +125,8 @@ async def test_the_page_starts_without_redis_and_frees_its_port_when_stopped():
     listener = listen("127.0.0.1:0")
     url, port = listener.url, listener.socket.getsockname()[1]
     nowhere = f"redis://:planted-secret@127.0.0.1:{free_port()}"
-    async with AsyncClient(nowhere) as client, anyio.create_task_group() as tasks:
-        tasks.start_soon(run_web, client, listener)
+    async with Store(nowhere) as store, anyio.create_task_group() as tasks:
+        tasks.start_soon(run_web, AdminClient(store), listener)
         for path in (*READINGS, "api/explain?id=etl"):
             assert await get(url + path) == (503, {"error": "Redis is unreachable."})
         assert (await get(url + "readyz"))[0] == 503

@@ -55,7 +55,7 @@ async def test_a_node_appears_without_a_reload_and_explains_itself(live, page):
     await expect(page.locator("#nodes")).to_contain_text("No workers")
     await expect(page.locator("#totals")).to_contain_text("shared limit 7")
 
-    await live.client.declare("research", [ETL])
+    await live.public_client.declare("research", [ETL])
     await expect(page.locator("#nodes .badge")).to_have_text("acknowledged")
     await expect(page.locator("#charts .key.capacity")).to_have_text("capacity 4")
 
@@ -81,7 +81,7 @@ async def test_markup_stays_text_and_secrets_stay_out(live, page):
         available_node_types={"c4": None, MARKUP: kind},
         provider={"type": "process", "api_key": "planted-secret-4711"},
     )
-    await live.client.declare(name, [ETL | {"id": MARKUP, "note": MARKUP}], name=MARKUP)
+    await live.public_client.declare(name, [ETL | {"id": MARKUP, "note": MARKUP}], name=MARKUP)
     url = await live.serve_page()
     await page.goto(url)
     await expect(page.locator("#demands .cluster-link")).to_have_text(name)

@@ -46,8 +46,8 @@ def ancestry(receiver, leaf):
 async def test_a_launch_continues_one_demands_trace_and_links_to_the_others(live, receiver):
     await live.add_cluster()
     await live.client.pause()
-    one = await live.client.declare("research", [{"id": "one", "resources": {"CPU": 1}}])
-    two = await live.client.declare("research", [{"id": "two", "resources": {"CPU": 2}}])
+    one = await live.public_client.declare("research", [{"id": "one", "resources": {"CPU": 1}}])
+    two = await live.public_client.declare("research", [{"id": "two", "resources": {"CPU": 2}}])
     await one.verdicts()
     await two.verdicts()
     await live.client.resume()
@@ -70,7 +70,7 @@ async def test_a_fallback_shows_in_the_trace_that_the_page_links_to(live, receiv
     monkeypatch.setenv("TIDEGATE_TRACE_URL", "http://jaeger.test")
     live.cloud.refusals["spot"] = ProviderError("try_another_type", "sold out")
     await live.add_cluster(available_node_types={"spot": SPOT})
-    await live.client.declare("research", [{"id": "etl", "resources": {"CPU": 4}}])
+    await live.public_client.declare("research", [{"id": "etl", "resources": {"CPU": 4}}])
     await eventually(lambda: named(receiver, "nodes acknowledged"), "the acknowledgement")
 
     calls = [
@@ -104,7 +104,7 @@ async def test_reports_beats_and_listings_make_no_spans(live, receiver):
 async def test_a_secret_that_a_provider_quotes_stays_out_of_the_trace(live, receiver):
     live.cloud.refusals["c4"] = RuntimeError("the key planted-secret-4711 was refused")
     await live.add_cluster(provider={"type": "process", "api_key": "planted-secret-4711"})
-    await live.client.declare("research", [{"id": "etl", "resources": {"CPU": 4}}])
+    await live.public_client.declare("research", [{"id": "etl", "resources": {"CPU": 4}}])
     [call, *_] = await eventually(lambda: named(receiver, "provider create"), "the call")
     assert call.error.startswith("outcome_unknown")
     assert b"planted-secret-4711" not in b"".join(receiver.bodies)

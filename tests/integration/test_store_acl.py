@@ -6,8 +6,9 @@ from contextlib import AsyncExitStack
 import pytest
 import redis
 
-from controlplane.client import AsyncClient
-from controlplane.store import BadLocationError, Store
+from controlplane import AsyncClient
+from controlplane.client.admin import AdminClient
+from controlplane.store import DEFAULT_PLANE, BadLocationError, Store
 from controlplane.store.acl import ROLES, acl_rules
 from controlplane.store.keys import Keys
 from tests.support.fake_cloud import FakeCloud, fake_config
@@ -45,17 +46,19 @@ async def test_every_role_does_its_whole_job_with_its_own_account(server, monkey
     cloud = FakeCloud(latency_s=0.05)
     async with AsyncExitStack() as stack:
         stores = {role: await stack.enter_async_context(Store(url(server, role))) for role in ROLES}
+        as_head = await stack.enter_async_context(AsyncClient(url(server, "head"), DEFAULT_PLANE))
         plane = await stack.enter_async_context(live_plane(stores["operator"], cloud, roles=False))
         viewer = stores["viewer"]
         plane.start_reconciler(stores["reconciler"], retention=Retention(events=5))
         plane.start_adapter(stores["adapter"], clusters=["a"])
         await plane.apply(fake_config("a", idle_timeout_s=0))
-        head = plane.start_head("a", AsyncClient.over(stores["head"]))
+        head = plane.start_head("a", as_head)
         head.submit(1)
         await until_acknowledged(viewer, "a", 1)
-        async with await AsyncClient.over(stores["bridge"]).declare("a", []) as lease:
+        async with AsyncClient(url(server, "bridge"), DEFAULT_PLANE) as as_bridge:
+            lease = await as_bridge.declare("a", [])
             assert await lease.verdicts(60) == {}
-        assert await AsyncClient.over(viewer).explain(cloud.ledger[0].launch_id)
+        assert await AdminClient(viewer).explain(cloud.ledger[0].launch_id)
         assert (await viewer.statuses.backlog()).dead_letters == 0
         head.finish_all()
         await plane.client.delete("a")

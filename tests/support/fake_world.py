@@ -17,7 +17,7 @@ from pathlib import Path
 
 import anyio
 
-from controlplane.client import AsyncClient
+from controlplane import AsyncClient
 from controlplane.store import Store
 from tests.support.fake_cloud import FakeProvider
 from tests.support.fake_heads import FakeHead, bridge
@@ -142,7 +142,7 @@ async def _prepare(role, store, path):
 
         factory = partial(FakeProvider, call=call, **world["traits"])
         return [partial(run_adapter, store, Path(path).parent, provider_factory=factory)]
-    client = AsyncClient.over(store)
+    client = AsyncClient(store.url, store.plane)
     return [partial(bridge, client, c, partial(call, "read", c)) for c in world["clusters"]]
 
 

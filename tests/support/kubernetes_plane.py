@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from controlplane import AsyncClient, Demand, DrainAnswer, HeadReport, RayNode
+from controlplane.client.admin import AdminClient
 from workers.adapter import run_adapter
 from workers.discovery import run_discovery
 from workers.reconciler import run_reconciler
@@ -25,8 +26,11 @@ class PodHead:
         self.operator, self.ray_cluster, self.tasks = operator, ray_cluster, tasks
         self.busy, self._idle_since, self._drained = set(), {}, set()
 
-    async def run(self, client, cluster):
-        async with await client.head(cluster) as link:
+    async def run(self, store, cluster):
+        async with (
+            AsyncClient(store.url, store.plane) as client,
+            await client.head(cluster) as link,
+        ):
             while True:
                 at, orders = link.now(), link.view.drains if link.followed else ()
                 link.report(await anyio.to_thread.run_sync(self._read, at, orders), at)
@@ -75,4 +79,4 @@ def plane_roles(store, home):
 
 
 def discovery(store, *namespaces):
-    return run_discovery, AsyncClient.over(store, who="discovery"), namespaces, SELECTOR
+    return run_discovery, AdminClient(store, who="discovery"), namespaces, SELECTOR

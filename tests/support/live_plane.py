@@ -7,7 +7,8 @@ from pathlib import Path
 
 import anyio
 
-from controlplane.client import AsyncClient
+from controlplane import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.model.head import HeadReport
 from controlplane.store import Store
 from tests.support.fake_cloud import FakeCloud
@@ -20,9 +21,10 @@ from workers.web import listen, run_web
 
 
 class LivePlane:
-    def __init__(self, client, cloud, tasks):
-        self.client = client
-        self.store = client.store
+    def __init__(self, store, public_client, cloud, tasks):
+        self.store = store
+        self.client = AdminClient(store, who="test")
+        self.public_client = public_client
         self.cloud = cloud
         self._tasks = tasks
 
@@ -46,7 +48,7 @@ class LivePlane:
 
     def start_head(self, cluster, client=None, **options):
         head = FakeHead(self.cloud, cluster, **options)
-        self.start(bridge, client or self.client, cluster, partial(_read, head))
+        self.start(bridge, client or self.public_client, cluster, partial(_read, head))
         return head
 
     async def serve_page(self, token=None):
@@ -79,8 +81,8 @@ async def _read(head, drains):
 @asynccontextmanager
 async def live_plane(store, cloud=None, *, roles=True):
     """With `roles`, a reconciler and an adapter worker are running."""
-    async with AsyncClient.over(store, who="test") as client, anyio.create_task_group() as tasks:
-        plane = LivePlane(client, cloud or FakeCloud(), tasks)
+    async with AsyncClient(store.url, store.plane) as client, anyio.create_task_group() as tasks:
+        plane = LivePlane(store, client, cloud or FakeCloud(), tasks)
         if roles:
             plane.start_reconciler()
             plane.start_adapter()

@@ -5,7 +5,7 @@ import io
 import pytest
 from rich.console import Console
 
-from controlplane.client import PlaneStatus
+from controlplane.client.answers import PlaneStatus
 from controlplane.model.cluster import PlaneLimits
 from controlplane.model.demand import Consideration
 from controlplane.model.status import DemandStatus, Explanation, LaunchStatus, TypeStatus, Usage

@@ -10,7 +10,7 @@ from secrets import token_hex
 
 import pytest
 
-from workers.ray_monitor import MonitorError, find_monitors, stop_monitor
+from workers.ray_monitor import MonitorError, find_monitors, restart_command, stop_monitor
 
 SCRIPT = """
 import signal, sys
@@ -43,7 +43,8 @@ def start(tmp_path):
 
 def test_only_the_monitor_of_the_session_is_stopped(start):
     (other, _), (child, monitor) = start(), start()
-    assert shlex.split(stop_monitor(monitor)) == child.args
+    stop_monitor(monitor)
+    assert shlex.split(restart_command(monitor)) == child.args
     assert (child.wait(), other.poll()) == (-signal.SIGTERM, None)
 
 
@@ -56,12 +57,12 @@ def test_one_that_would_take_its_workers_along_gets_no_chance_to(start):
 def test_one_that_has_just_ended_by_itself_counts_as_stopped(start):
     child, monitor = start()
     child.communicate()
-    assert shlex.split(stop_monitor(monitor)) == child.args
+    stop_monitor(monitor)
+    assert shlex.split(restart_command(monitor)) == child.args
 
 
-def test_one_that_is_slow_to_stop_still_gives_the_way_back(start, monkeypatch):
+def test_one_that_is_slow_to_stop_is_reported(start, monkeypatch):
     monkeypatch.setattr("workers.ray_monitor.STOP_LIMIT_S", 0)
-    child, monitor = start("--stubborn")
-    with pytest.raises(MonitorError, match="has not stopped") as raised:
+    _, monitor = start("--stubborn")
+    with pytest.raises(MonitorError, match="has not stopped"):
         stop_monitor(monitor)
-    assert str(raised.value).endswith(shlex.join(child.args))

@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
 import anyio
 
+from controlplane.client.admin import AdminClient
+from controlplane.client.head import HeadProducer
 from controlplane.store import StoreError
 from workers.bridge.bridge import RETRY_S, Bridge, Companion
 from workers.bridge.relay import relay_declarations
 from workers.bridge.serve import follow_serve
 from workers.health import pulse
-
-if TYPE_CHECKING:
-    from controlplane.client import AsyncClient
 
 COMPANIONS: tuple[Companion, ...] = (relay_declarations, follow_serve)
 
@@ -28,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 async def run_bridges(
-    client: "AsyncClient",
+    client: AdminClient,
     clusters: Collection[str] | None = None,
     companions: Sequence[Companion] = COMPANIONS,
 ) -> None:
@@ -43,7 +41,7 @@ async def run_bridges(
         with scope:
             while True:
                 try:
-                    async with await client.head(cluster) as link:
+                    async with await HeadProducer.open(client.store, cluster) as link:
                         await Bridge(link, pause_s, companions).run()
                 except Exception:
                     logger.exception("the bridge starts again", extra={"cluster": cluster})
@@ -61,7 +59,7 @@ async def run_bridges(
             await anyio.sleep(LIST_INTERVAL_S)
 
 
-async def _known_clusters(client: "AsyncClient", otherwise: Collection[str]) -> Collection[str]:
+async def _known_clusters(client: AdminClient, otherwise: Collection[str]) -> Collection[str]:
     try:
         known = await client.clusters()
     except StoreError:

@@ -15,7 +15,7 @@ from workers.cli.output import say, show_json, warn
 from workers.cli.session import with_client
 
 if TYPE_CHECKING:
-    from controlplane.client import AsyncClient
+    from controlplane.client.admin import AdminClient
     from controlplane.model.cluster import ClusterConfig
     from workers.adoption import Adoption
 
@@ -67,11 +67,11 @@ def adopt(
         print(f"\nRay's autoscaler is stopped. To go back, `tidegate release` and run:\n{command}")
 
 
-async def _adopt(client: AsyncClient, config: ClusterConfig) -> Adoption:
+async def _adopt(client: AdminClient, config: ClusterConfig) -> Adoption:
     from controlplane.client.location import tidegate_home
+    from controlplane.reconcile.preview import preview
     from workers.adoption import adopt_cluster
     from workers.bridge import HeadError
-    from workers.cli.dry_run import preview
 
     state = await client.store.history.load_state()
     if not (state.plane_id and (await client.status()).leader):
@@ -80,7 +80,7 @@ async def _adopt(client: AsyncClient, config: ClusterConfig) -> Adoption:
     if effect.action == "refused":
         raise BadInputError("; ".join(effect.notes))
     try:
-        return await adopt_cluster(client, config, state.plane_id, tidegate_home())
+        return await adopt_cluster(client, config, state.plane_id, tidegate_home(), warn)
     except HeadError as error:
         raise FailedError(str(error)) from None
 

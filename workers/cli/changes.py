@@ -16,7 +16,8 @@ from workers.cli.output import report_error, say, show, show_json
 from workers.cli.session import with_client
 
 if TYPE_CHECKING:
-    from controlplane.client import AsyncClient, Receipt
+    from controlplane.client.admin import AdminClient
+    from controlplane.client.answers import Receipt
     from controlplane.model.cluster import ClusterConfig, PlaneLimits
 
 WAIT_S = 10.0
@@ -42,7 +43,7 @@ def apply(
         _preview(wanted, json, redis, plane)
         return
 
-    async def send(client: AsyncClient) -> list[Receipt]:
+    async def send(client: AdminClient) -> list[Receipt]:
         receipts: list[Receipt] = []
         for setting in wanted:
             stalled = bool(receipts) and receipts[-1].outcome == "queued"
@@ -62,10 +63,10 @@ def _preview(
     redis: str | None,
     plane: str | None,
 ) -> None:
-    from workers.cli.dry_run import Effect, preview
+    from controlplane.reconcile.preview import Effect, preview
     from workers.cli.render.effects import effects_screen
 
-    async def work_out(client: AsyncClient) -> list[Effect]:
+    async def work_out(client: AdminClient) -> list[Effect]:
         state = await client.store.history.load_state()
         return preview(state, await client.store.clock.read(), wanted)
 
@@ -156,7 +157,7 @@ def ask(
     redis: str | None,
     plane: str | None,
     as_json: bool,
-    command: Callable[[AsyncClient], Awaitable[Receipt]],
+    command: Callable[[AdminClient], Awaitable[Receipt]],
 ) -> None:
     receipt = with_client(redis, plane, command)
     if as_json:

@@ -12,7 +12,8 @@ from workers.cli.output import show, show_json, warn
 from workers.cli.session import with_client
 
 if TYPE_CHECKING:
-    from controlplane.client import AsyncClient, PlaneStatus
+    from controlplane.client.admin import AdminClient
+    from controlplane.client.answers import PlaneStatus
 
 
 def status(
@@ -39,7 +40,7 @@ def status(
         run_until_stopped(redis, plane, lambda c: watch_status(c, cluster, everything, json), 0)
         return
 
-    async def read(client: AsyncClient) -> PlaneStatus:
+    async def read(client: AdminClient) -> PlaneStatus:
         if at is None:
             needs_all = json or everything or cluster is not None
             return await (client.status(cluster) if needs_all else _enough_to_show(client))
@@ -56,7 +57,7 @@ def status(
         show(status_screen(found, everything=everything, past=at is not None))
 
 
-async def _enough_to_show(client: AsyncClient) -> PlaneStatus:
+async def _enough_to_show(client: AdminClient) -> PlaneStatus:
     from controlplane.client.reading import status_without_nodes
     from workers.cli.render.status import MAX_DETAILED_CLUSTERS
 
@@ -115,7 +116,7 @@ def events(
 
     count = (10_000 if json else 50) if limit is None else limit
 
-    async def read(client: AsyncClient) -> None:
+    async def read(client: AdminClient) -> None:
         narrator = Narrator(client, cluster, routine=everything or json, as_json=json)
         end = (await client.store.log.end()).seq
         if follow:

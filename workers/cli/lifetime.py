@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 from workers.cli.failure import FailedError
 
 if TYPE_CHECKING:
-    from controlplane.client import AsyncClient
+    from controlplane.client.admin import AdminClient
+    from controlplane.store import Store
 
-    Work = Callable[[AsyncClient], Awaitable[object]]
+    Work = Callable[[AdminClient], Awaitable[object]]
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,10 @@ def health_endpoint(address: str | None, roles: Sequence[str]) -> Iterator[None]
 def run_role(role: str, url: str | None, plane: str | None, health: str | None, work: Work) -> None:
     from controlplane.telemetry import setup_telemetry
 
-    async def announce_and_work(client: AsyncClient) -> None:
-        logger.info("Running %s for plane %s on %s", role, client.plane, client.store.location)
+    async def announce_and_work(client: AdminClient) -> None:
+        logger.info(
+            "Running %s for plane %s on %s", role, client.store.plane, client.store.location
+        )
         await work(client)
 
     setup_telemetry(role)
@@ -71,14 +74,15 @@ def run_until_stopped(
     """Cancels `work` on the first signal, and waits for it to hand over."""
     import anyio
 
-    from controlplane.client import AsyncClient
+    from controlplane.client.admin import AdminClient
+    from controlplane.client.location import find_store
 
     async def serve() -> None:
         with anyio.CancelScope() as scope:
             _on_stop_signal(scope.cancel)
-            async with AsyncClient(url, plane) as client:
-                await _reach_redis(client, patience_s)
-                await endless(work(client))
+            async with find_store(url, plane) as store:
+                await _reach_redis(store, patience_s)
+                await endless(work(AdminClient(store)))
 
     _allow_many_connections()
     anyio.run(serve)
@@ -125,7 +129,7 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def _reach_redis(client: AsyncClient, patience_s: float) -> None:
+async def _reach_redis(store: Store, patience_s: float) -> None:
     """A wrong URL fails the start. Once started, roles outlast any outage."""
     import anyio
 
@@ -134,7 +138,7 @@ async def _reach_redis(client: AsyncClient, patience_s: float) -> None:
     deadline = time.monotonic() + patience_s
     while True:
         try:
-            return await client.store.clock.sync()
+            return await store.clock.sync()
         except StoreUnavailableError:
             if time.monotonic() > deadline:
                 raise

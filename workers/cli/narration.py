@@ -7,7 +7,7 @@ import anyio
 from rich.table import Table
 from rich.text import Text
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.events import log
 from controlplane.reports import narrate
 from controlplane.store import StoreUnavailableError
@@ -23,7 +23,7 @@ RECONNECT_S = 0.5
 
 @dataclass
 class Narrator:
-    client: AsyncClient
+    client: AdminClient
     cluster: str | None = None
     routine: bool = False
     as_json: bool = False

@@ -6,22 +6,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from controlplane.client import AsyncClient
+    from controlplane.client.admin import AdminClient
 
 T = TypeVar("T")
 
 
 def with_client(
-    redis: str | None, plane: str | None, work: "Callable[[AsyncClient], Awaitable[T]]"
+    redis: str | None, plane: str | None, work: "Callable[[AdminClient], Awaitable[T]]"
 ) -> T:
     import asyncio
 
     _import_redis_quickly()
-    from controlplane.client import AsyncClient
+    from controlplane.client.admin import AdminClient
+    from controlplane.client.location import find_store
 
     async def run() -> T:
-        async with AsyncClient(redis, plane) as client:
-            return await work(client)
+        async with find_store(redis, plane) as store:
+            return await work(AdminClient(store))
 
     return asyncio.run(run())
 

@@ -6,7 +6,8 @@ import anyio
 from rich.console import Group
 from rich.live import Live
 
-from controlplane.client import AsyncClient, PlaneStatus
+from controlplane.client.admin import AdminClient
+from controlplane.client.answers import PlaneStatus
 from controlplane.client.errors import UnknownClusterError
 from controlplane.store import StoreError
 from workers.cli.output import Printable, console, show, show_json, warn
@@ -17,7 +18,7 @@ INTERVAL_S = 1.0
 
 
 async def watch_status(
-    client: AsyncClient, cluster: str | None, everything: bool, as_json: bool
+    client: AdminClient, cluster: str | None, everything: bool, as_json: bool
 ) -> None:
     """Redraws a terminal in place; anywhere else, prints the status each time it changes."""
     first = await client.status(cluster)
@@ -42,7 +43,7 @@ async def watch_status(
 
 
 async def _readings(
-    client: AsyncClient, cluster: str | None, status: PlaneStatus
+    client: AdminClient, cluster: str | None, status: PlaneStatus
 ) -> AsyncIterator[tuple[PlaneStatus, str]]:
     """The newest status, and why it is stale if it is."""
     problem = ""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import anyio
 
-from controlplane.client import AsyncClient, PlaneStatus
+from controlplane.client.admin import AdminClient
+from controlplane.client.answers import PlaneStatus
 from controlplane.client.location import configured_url, tidegate_home
 from controlplane.config import Loaded
 from controlplane.store import StoreError
@@ -60,9 +61,9 @@ class _WholePlane:
     listener: Listener | None
     farewell: str = "Stopped."
 
-    async def run(self, client: AsyncClient) -> None:
+    async def run(self, client: AdminClient) -> None:
         where = f"kept in {tidegate_home()}" if self.server else f"on {client.store.location}"
-        say(f"Plane {client.plane}, {where}. Ctrl-C stops it.", "bold")
+        say(f"Plane {client.store.plane}, {where}. Ctrl-C stops it.", "bold")
         if self.listener:
             say(f"Page: {self.listener.url}")
         start = (await client.store.log.end()).seq
@@ -83,7 +84,7 @@ class _WholePlane:
         finally:
             await self._take_stock(client)
 
-    async def _apply(self, client: AsyncClient) -> None:
+    async def _apply(self, client: AdminClient) -> None:
         with anyio.move_on_after(APPLY_WAIT_S):
             while (await client.status()).leader is None:  # noqa: ASYNC110
                 await anyio.sleep(0.05)
@@ -99,7 +100,7 @@ class _WholePlane:
         elif not applied:
             say("There are no clusters yet. Add one with `tidegate apply FILE`.")
 
-    async def _take_stock(self, client: AsyncClient) -> None:
+    async def _take_stock(self, client: AdminClient) -> None:
         left = []
         with anyio.move_on_after(2, shield=True), suppress(StoreError):
             status = await client.status()
@@ -114,7 +115,7 @@ class _WholePlane:
             )
 
 
-async def _with_local_heads(client: AsyncClient, status: PlaneStatus) -> list[str]:
+async def _with_local_heads(client: AdminClient, status: PlaneStatus) -> list[str]:
     """The `process` provider starts the head of a cluster whose file names none."""
     if all(cluster.provider != "process" for cluster in status.clusters):
         return []

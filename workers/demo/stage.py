@@ -10,9 +10,10 @@ from tempfile import TemporaryDirectory
 
 import anyio
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.config import load_cluster_document
 from controlplane.model.cluster import ClusterConfig
+from controlplane.store import Store
 from controlplane.telemetry import setup_telemetry
 from provider_adapters.base import Provider, ProviderContext
 from provider_adapters.process import ProcessProvider
@@ -76,10 +77,11 @@ class _Stage:
     async def perform(self, redis_url: str, signals: list[int]) -> None:
         config = self._configure()
         environment = node_environment(ProviderContext("", config, self.home))
-        async with AsyncClient(redis_url, "demo") as client, anyio.create_task_group() as roles:
+        async with Store(redis_url, "demo") as store, anyio.create_task_group() as roles:
+            client = AdminClient(store)
             roles.start_soon(_cancel_on_signal, signals, roles.cancel_scope)
-            roles.start_soon(run_reconciler, client.store)
-            roles.start_soon(run_adapter, client.store, self.home, None, self._provider)
+            roles.start_soon(run_reconciler, store)
+            roles.start_soon(run_adapter, store, self.home, None, self._provider)
             roles.start_soon(run_bridges, client)
             await Story(client, self.home).tell(config, environment)
             roles.cancel_scope.cancel()

@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.model.cluster import ClusterConfig
 from controlplane.model.lifecycle import FINISHED
 from controlplane.model.status import ClusterStatus
@@ -49,7 +49,7 @@ def cluster_document(token_file: Path) -> dict[str, Any]:
 
 
 class Story:
-    def __init__(self, client: AsyncClient, home: Path) -> None:
+    def __init__(self, client: AdminClient, home: Path) -> None:
         self._client = client
         self._home = home
         self._narrator = Narrator(client)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import anyio
 import uvicorn
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from workers.health import parse_address
 from workers.web.api import build_app
 from workers.web.watcher import Watcher
@@ -63,7 +63,7 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def run_web(client: AsyncClient, listener: Listener) -> None:
+async def run_web(client: AdminClient, listener: Listener) -> None:
     """Serves until cancelled, then closes the listener. It outlasts any outage of Redis."""
     watcher = Watcher(client)
     config = uvicorn.Config(

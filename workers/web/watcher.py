@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import anyio
 
-from controlplane.client import AsyncClient
+from controlplane.client.admin import AdminClient
 from controlplane.client.answers import PlaneStatus
 from controlplane.events.codec import DecodeError
 from controlplane.model.status import Explanation
@@ -44,7 +44,7 @@ async def _reading(limit_s: float) -> AsyncIterator[None]:
 
 
 class Watcher:
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: AdminClient) -> None:
         self._client = client
         self._feed = Feed(client.store.log)
         self._turn = anyio.Lock()

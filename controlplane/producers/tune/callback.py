@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.tune import Callback
 
-from controlplane.client import InfeasibleDemandError
+from controlplane.client.errors import InfeasibleDemandError
 from controlplane.producers.tune.channels import Channel, FixedCluster, ThroughRay, ThroughRedis
 from controlplane.producers.tune.controller import Controller
 from controlplane.producers.tune.run import Run

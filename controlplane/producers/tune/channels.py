@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 import ray
 from ray.experimental import internal_kv
 
-from controlplane.client import Client, Lease
+from controlplane.client.blocking import Client, Lease, producer_behind
 from controlplane.events.inbox import BEAT_INTERVAL_S
 from controlplane.model.demand import Demand
 from controlplane.model.resources import add
@@ -81,10 +81,11 @@ class ThroughRedis(Channel):
                 return None
             self._client = self._client or Client()
             self._lease = self._client.declare(cluster, demands, name=self.name)
-        elif demands != self._lease.demands:
+        producer = producer_behind(self._lease)
+        if demands != producer.demands:
             self._lease.update(demands)
-        self.seq = self._lease.seq
-        return mailbox.answer_from(self._lease.view, self._lease.incarnation)
+        self.seq = producer.seq
+        return mailbox.answer_from(producer.view, producer.incarnation)
 
     def close(self) -> None:
         if self._client is not None:

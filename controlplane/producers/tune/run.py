@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from controlplane.client import InfeasibleDemandError
+from controlplane.client.errors import InfeasibleDemandError
 from controlplane.model.demand import MAX_COUNT, Demand, Verdict
 from controlplane.model.resources import format_resources, times_within
 from controlplane.producers.tune.channels import Channel, FixedCluster

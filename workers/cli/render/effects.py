@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.text import Text
 
 from controlplane.model.resources import format_amount
-from workers.cli.dry_run import Difference, Effect
+from controlplane.reconcile.preview import Difference, Effect
 from workers.cli.render.parts import bullets, indented, joined, paragraphs, plain
 
 ACTIONS = {
