@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
 
+from controlplane.client.head import HeadProducer
 from controlplane.model.cluster import HeadAccess
 from controlplane.model.head import HeadReport
 from workers.bridge.drains import Drains
@@ -15,9 +15,6 @@ from workers.bridge.errors import HeadError
 from workers.bridge.gcs import Gcs, connect
 from workers.bridge.reader import Reader, Reading
 from workers.bridge.writer import Writer
-
-if TYPE_CHECKING:
-    from controlplane.client import AsyncHeadLink
 
 RETRY_S = 1.0
 RECONNECT_S = 0.25
@@ -32,7 +29,7 @@ class Connection:
 
     access: HeadAccess
     gcs: Gcs
-    link: "AsyncHeadLink"
+    link: HeadProducer
     report: HeadReport
     """The newest reading."""
     amend: Callable[[HeadReport], HeadReport] = lambda report: report
@@ -46,7 +43,7 @@ Companion = Callable[[Connection], Awaitable[None]]
 class Bridge:
     def __init__(
         self,
-        link: "AsyncHeadLink",
+        link: HeadProducer,
         pause_s: Callable[[float], float],
         companions: Sequence[Companion] = (),
     ) -> None:
@@ -56,7 +53,7 @@ class Bridge:
         self._pause_s = pause_s
         self._companions = companions
         self._reader = Reader(link.now)
-        self._drains = Drains()
+        self._drains = Drains(link)
         self._trouble: str | None = None
         self._has_reported = False
         self._logged: set[str] = set()

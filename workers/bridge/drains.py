@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from anyio import Semaphore
 from anyio.abc import TaskGroup
 
+from controlplane.client.head import HeadProducer
 from controlplane.model.head import DrainAnswer
 from controlplane.model.view import DrainOrder
 from workers.bridge.errors import HeadError
@@ -16,9 +17,12 @@ MOST_AT_ONCE = 32
 class Drains:
     """Outlives connections, so that a new one repeats no order that Ray has answered."""
 
-    def __init__(self) -> None:
+    def __init__(self, link: HeadProducer) -> None:
+        self._link = link
         self._answers: dict[str, DrainAnswer] = {}
         self._under_way: set[str] = set()
+        self._sent: set[str] = set()
+        """Those under way that no longer wait for a slot."""
         self._slots = Semaphore(MOST_AT_ONCE)
 
     def answers(self, orders: Sequence[DrainOrder]) -> dict[str, DrainAnswer]:
@@ -35,15 +39,25 @@ class Drains:
 
     def refuse(self, orders: Sequence[DrainOrder], reason: str) -> None:
         for order in orders:
-            if order.id not in self._under_way:
+            if order.id not in self._sent:
                 self._answers.setdefault(order.id, DrainAnswer(accepted=False, reason=reason))
 
     async def _drain(self, order: DrainOrder, gcs: Gcs) -> None:
         try:
             async with self._slots:
-                self._answers[order.id] = await gcs.drain(order)
+                if self._still_stands(order):
+                    self._sent.add(order.id)
+                    self._answers[order.id] = await gcs.drain(order)
         except (HeadError, ValueError) as error:
             # If it took effect after all, the next reports show the node draining or dead.
             self._answers[order.id] = DrainAnswer(accepted=False, reason=f"no answer: {error}")
         finally:
             self._under_way.discard(order.id)
+            self._sent.discard(order.id)
+
+    def _still_stands(self, order: DrainOrder) -> bool:
+        """While it waited, it may have been withdrawn, refused, or passed to another bridge."""
+        view = self._link.view
+        if view is None or not self._link.followed or order.id in self._answers:
+            return False
+        return any(standing.id == order.id for standing in view.drains)
