@@ -8,6 +8,8 @@ from controlplane.model.demand import Verdict
 
 HEAD = "head"
 """The source of demand that arrives in head reports, whichever bridge sends them."""
+DOUBTED = "doubted"
+"""The source in the key of the one request of a doubted shape that gets a node of its own."""
 
 
 class DrainOrder(Frozen):

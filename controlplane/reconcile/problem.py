@@ -3,6 +3,7 @@
 from controlplane.model.demand import MAX_BUNDLES, Demand
 from controlplane.model.head import RayNode
 from controlplane.model.lifecycle import IN_FLIGHT, SERVING
+from controlplane.model.view import DOUBTED
 from controlplane.planner.problem import Limit, Offer, Problem, Request, Supply
 from controlplane.reconcile.sharing import Caps
 from controlplane.reconcile.sweep import sweep_trouble
@@ -12,8 +13,6 @@ from controlplane.state.records import Ask, KnownType, Node
 
 REPLACEMENT = "replacement"
 """The source in the keys of requests that stand for a preempted node's work."""
-DOUBTED = "doubted"
-"""The source in the key of the one request of a doubted shape that gets a node of its own."""
 
 MISSING_LABELS_REMEMBERED_S = 3600
 FALLBACK_WINDOW_S = 60

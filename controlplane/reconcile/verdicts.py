@@ -2,7 +2,8 @@
 
 from controlplane.events import log
 from controlplane.model.demand import Verdict
-from controlplane.reconcile.problem import DOUBTED, has_expired
+from controlplane.model.view import DOUBTED
+from controlplane.reconcile.problem import has_expired
 from controlplane.reconcile.scale_up import Outlook
 from controlplane.reconcile.sweep import sweep_trouble
 from controlplane.reconcile.turn import Turn

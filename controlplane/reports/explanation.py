@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from controlplane.model.status import Explanation
+from controlplane.model.view import DOUBTED
 from controlplane.reports.phrases import amount, counted, duration, why_node
 from controlplane.reports.status import timeline
 from controlplane.state.census import Census
@@ -30,7 +31,7 @@ def explain(state: PlaneState, subject: str, now: float) -> list[Explanation]:
     return found
 
 
-def _trace_id(traceparent: str) -> str | None:
+def sampled_trace_id(traceparent: str) -> str | None:
     """None too for a trace that was not sampled, which no backend has."""
     match = _SAMPLED_TRACEPARENT.fullmatch(traceparent)
     return match[1] if match else None
@@ -38,7 +39,7 @@ def _trace_id(traceparent: str) -> str | None:
 
 def _served(launch: Launch) -> list[str]:
     """A request that is tried on a new node, since Ray does not place it, has a key of its own."""
-    return list(dict.fromkeys(key.removeprefix("doubted/") for key in launch.serves))
+    return list(dict.fromkeys(key.removeprefix(f"{DOUBTED}/") for key in launch.serves))
 
 
 def _demand(cluster: Cluster, key: str, source: str, ask: Ask, now: float) -> Explanation:
@@ -70,7 +71,7 @@ def _demand(cluster: Cluster, key: str, source: str, ask: Ask, now: float) -> Ex
         summary=f"{verdict.verdict}: {verdict.reason}" if verdict else "it has no verdict yet",
         details=tuple(details),
         considered=(verdict.considered if verdict else ()) or bought,
-        trace_id=_trace_id(ask.trace),
+        trace_id=sampled_trace_id(ask.trace),
     )
 
 
@@ -101,7 +102,7 @@ def _launch(cluster: Cluster, launch: Launch, now: float) -> Explanation:
         details=(*details, *(f"failed: {message}" for message in failures)),
         considered=launch.considered,
         output=next((failure.output for failure in failures.values() if failure.output), ""),
-        trace_id=_trace_id(launch.trace),
+        trace_id=sampled_trace_id(launch.trace),
     )
 
 
@@ -127,5 +128,5 @@ def _node(state: PlaneState, cluster: Cluster, node: Node, now: float) -> Explan
         considered=launch.considered if launch else (),
         timeline=timeline(node),
         output=node.failure.output if node.failure else "",
-        trace_id=_trace_id(launch.trace) if launch else None,
+        trace_id=sampled_trace_id(launch.trace) if launch else None,
     )

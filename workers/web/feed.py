@@ -6,8 +6,8 @@ from typing import Any
 
 from controlplane.events.log import Event, Record
 from controlplane.reports import narrate
+from controlplane.reports.explanation import sampled_trace_id
 from controlplane.store.log import Log, Position
-from controlplane.telemetry.tracing import trace_id_of
 
 KEEP = 100
 MAX_READ = 2000
@@ -54,7 +54,7 @@ def _entries(records: Iterable[Record]) -> Iterable[Entry]:
             "tone": next((tone for tone, kinds in _TONES.items() if kind in kinds), "quiet"),
             "text": narrate(record),
             "subject": _subject(event),
-            "trace_id": trace_id_of(record.trace),
+            "trace_id": sampled_trace_id(record.trace),
         }
 
 
