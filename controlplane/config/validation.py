@@ -99,5 +99,7 @@ def _reword(detail: ErrorDetails, origin: Origin) -> ConfigError:
     if detail["type"] in _WORDING:
         problem, mend = _WORDING[detail["type"]]
         return origin.error(path, problem.format(**context), mend)
-    message = detail["msg"].removeprefix("Value error, ")
+    message = detail["msg"]
+    if detail["type"] == "value_error":
+        return origin.error(path, message.removeprefix("Value error, "))
     return origin.error(path, message[0].lower() + message[1:])

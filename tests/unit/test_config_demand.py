@@ -34,6 +34,7 @@ def test_a_demand_file_is_read_with_units_and_defaults(cluster_files):
         ("{id: b, resources: {GPU: .nan}}", "resources.GPU: must be finite"),
         ("{id: b, bundles: [{CPU: .inf}]}", "bundles[0].CPU: must be finite"),
         ("{id: b, resources: {memory: 1e400}}", "resources.memory: is too large"),
+        ("{id: b, resources: {CPU: 0.00001}}", "CPU: 1e-05 is below Ray's smallest amount"),
         ("{id: b, resources: {CPU:1}}", "after a colon and a space"),
         ("{id: b, resources: {CPU: 1}, count: -1}", "count: must be at least 0"),
         ("{id: b, resources: {CPU: 1}, count: 1.5}", "count: must be a whole number"),
