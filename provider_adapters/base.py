@@ -43,6 +43,8 @@ class LaunchRequest:
     node_type: str
     count: int
     head_address: str | None
+    is_repeat: bool = False
+    """An earlier call may have made machines. Only an `idempotent` provider meets this."""
 
 
 class Provider(ABC):

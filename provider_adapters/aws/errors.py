@@ -9,8 +9,7 @@ from provider_adapters.base import ProviderError
 
 Kind = Literal["zone_is_out", "over_quota", "busy", "refused", "unanswered"]
 
-TOKEN_SPENT = ("IdempotentParameterMismatch", "IdempotentInstanceTerminated")
-"""The token has been used before, so the launch may have machines."""
+TOKEN_MISMATCH = "IdempotentParameterMismatch"
 
 _CODES: dict[Kind, tuple[str, ...]] = {
     "zone_is_out": (
@@ -50,7 +49,8 @@ _CODES: dict[Kind, tuple[str, ...]] = {
         # A new instance that the rest of EC2 has not heard of yet.
         "InvalidInstanceID.NotFound",
     ),
-    "unanswered": TOKEN_SPENT,
+    # The token has been used before, so the launch may have machines.
+    "unanswered": (TOKEN_MISMATCH, "IdempotentInstanceTerminated"),
 }
 _KINDS = {code: kind for kind, codes in _CODES.items() for code in codes}
 _REMEDIES: dict[Kind, Remedy] = {

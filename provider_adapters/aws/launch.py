@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
 
-from provider_adapters.aws.errors import Ec2Error
+from provider_adapters.aws.errors import TOKEN_MISMATCH, Ec2Error
 from provider_adapters.aws.resolve import ResolvedType
 from provider_adapters.base import LaunchRequest, ProviderError
 from provider_adapters.launcher import tags
@@ -60,6 +60,10 @@ async def buy(
         except Ec2Error as error:
             if error.kind == "unanswered":
                 raise
+            if launch.is_repeat and bought and error.kind in ("busy", "refused"):
+                # Unlike a shortage, this could have met a request that once succeeded.
+                message = f"a repeat stopped at {len(bought)} of {launch.count} machines: {error}"
+                raise Ec2Error("unanswered", error.code, message) from None
             refusals.append(error)
             if error.kind != "zone_is_out":
                 break
@@ -78,26 +82,46 @@ async def _buy_in(
     subnet: str, send: Send, launch: LaunchRequest, request: Document, bought: list[Document]
 ) -> None:
     """Adds to `bought` until the launch is whole, or the subnet gives less than was asked."""
-    batch = BATCH
-    while (count := min(batch, launch.count - len(bought))) > 0:
+    count = BATCH
+    while (count := min(count, launch.count - len(bought))) > 0:
         attempt = {
             **request,
             **({"SubnetId": subnet} if subnet else {}),
             "MinCount": 1,
-            "MaxCount": count,
             "ClientToken": f"{launch.id}.{len(bought)}.{subnet}",
         }
-        try:
-            granted = await _send_until_answered(send, attempt)
-        except Ec2Error as error:
-            # EC2 does not publish how many instances one request may ask for.
-            if error.code != "ResourceCountExceeded" or count == 1:
-                raise
-            batch = count // 2
-            continue
+        count, granted = await _halve_until_granted(send, attempt, count, launch.is_repeat)
         bought += granted
         if len(granted) < count:
             return
+
+
+async def _halve_until_granted(
+    send: Send, request: Document, count: int, is_repeat: bool
+) -> tuple[int, list[Document]]:
+    """The count that EC2 accepted, and what it gave. All counts share a token, so one can buy.
+
+    A quota may refuse a whole request that it has some room for. A mismatch may mean that an
+    earlier call succeeded with one of the smaller counts.
+    """
+    refusal: Ec2Error | None = None
+    mismatch: Ec2Error | None = None
+    while True:
+        try:
+            return count, await _send_until_answered(send, {**request, "MaxCount": count})
+        except Ec2Error as error:
+            if error.kind == "over_quota":
+                refusal = error
+            elif error.code != TOKEN_MISMATCH:
+                raise mismatch or error from None
+            elif refusal and not is_repeat:
+                # Only the refused request can have spent the token.
+                raise mismatch or refusal from None
+            else:
+                mismatch = error
+            if count == 1:
+                raise mismatch or error from None
+        count //= 2
 
 
 async def _send_until_answered(send: Send, request: Document) -> list[Document]:
@@ -110,7 +134,8 @@ async def _send_until_answered(send: Send, request: Document) -> list[Document]:
             attempt += 1
             if error.kind == "unanswered":
                 unanswered = error
-            if attempt == ATTEMPTS or error.kind not in ("busy", "unanswered"):
+            may_pass = error.kind in ("busy", "unanswered") and error.code != TOKEN_MISMATCH
+            if attempt == ATTEMPTS or not may_pass:
                 # A refusal now says nothing of an earlier request that may still be under way.
                 raise unanswered or error from None
         await anyio.sleep(FIRST_PAUSE_S * 2 ** (attempt - 1) * random.uniform(0.5, 1))

@@ -9,7 +9,7 @@ import anyio
 from controlplane.model.head import RayNode
 from controlplane.model.machine import HeadSighting, Machine, TypeFacts
 from provider_adapters.aws.account import Account
-from provider_adapters.aws.errors import TOKEN_SPENT, Ec2Error
+from provider_adapters.aws.errors import Ec2Error
 from provider_adapters.aws.instances import state_of
 from provider_adapters.aws.launch import build_request, buy
 from provider_adapters.aws.resolve import has_one_place
@@ -70,13 +70,15 @@ class AwsProvider(Provider):
         try:
             bought = await buy(send, launch, build_request(resolved, ours), resolved.places)
         except Ec2Error as error:
-            # No repeat can succeed, so only the tag can show what the first call made.
-            if error.code in TOKEN_SPENT and (listed := await self._tagged(launch)):
-                return listed
+            # Listings lag, so only one that shows the whole launch settles it.
+            if self.idempotent and error.kind == "unanswered":
+                listed = await self._tagged(launch)
+                if len(listed) >= launch.count:
+                    return listed
             raise
         made = {instance["InstanceId"]: account.machine(instance, ours) for instance in bought}
         if self.idempotent and len(made) < launch.count:
-            # A repeat that was throttled half way has not seen all that the first call bought.
+            # If Redis lost an earlier call's claim, this is a repeat that is not marked as one.
             made |= {machine.id: machine for machine in await self._tagged(launch)}
         return list(made.values())
 

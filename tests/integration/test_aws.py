@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -37,6 +38,10 @@ def aws(open_provider):
 @pytest.fixture
 def in_one_subnet(open_provider, ec2):
     return open_provider(aws_document(worker={"SubnetIds": [ec2.subnets[ZONES[0]]]}))
+
+
+def repeat(count):
+    return replace(launch(count), is_repeat=True)
 
 
 def zones_of(ec2):
@@ -120,6 +125,51 @@ async def test_a_request_that_is_too_large_is_halved_and_never_bought_twice(in_o
     ec2.largest_request = 5
     assert set(await in_one_subnet.create(launch(5))) == set(first)
     assert len(first) == len(ec2.workers()) == 5
+
+
+@pytest.mark.parametrize("code", ["RequestLimitExceeded", "AuthFailure"])
+async def test_a_repeat_that_is_cut_short_is_unknown_until_every_machine_is_listed(
+    in_one_subnet, ec2, monkeypatch, code
+):
+    monkeypatch.setattr(launching, "BATCH", 1)
+    ec2.lagging = True
+    first = await in_one_subnet.create(launch(3))
+    ec2.faults["RunInstances"] += [None, *[refusal(code)] * 6]
+    assert (await failure_of(in_one_subnet.create(repeat(3)))).remedy == "outcome_unknown"
+    ec2.catch_up()
+    ec2.faults["RunInstances"].appendleft(None)
+    assert {m.id for m in await in_one_subnet.create(repeat(3))} == {m.id for m in first}
+
+
+async def test_a_spent_token_is_not_settled_by_a_listing_that_shows_some_machines(
+    in_one_subnet, ec2, adapter_home, monkeypatch
+):
+    monkeypatch.setattr(launching, "BATCH", 1)
+    ec2.on_launch = lambda _: setattr(ec2, "lagging", True)
+    await in_one_subnet.create(launch(3))
+    assert len(await in_one_subnet.list_machines()) == 1
+    (adapter_home / ".ssh/ray-autoscaler_us-east-1.pem").write_text("a rotated key")
+    assert (await failure_of(in_one_subnet.create(repeat(3)))).remedy == "outcome_unknown"
+    ec2.catch_up()
+    assert len(await in_one_subnet.create(repeat(3))) == len(ec2.workers()) == 3
+
+
+async def test_a_quota_that_refuses_whole_requests_is_filled_and_never_bought_twice(
+    in_one_subnet, ec2
+):
+    ec2.quota, ec2.lagging = 3, True
+    first = await in_one_subnet.create(launch(8))
+    assert len(first) == 3
+    assert set(await in_one_subnet.create(repeat(8))) == set(first)
+    ec2.quota = 100
+    assert len(await in_one_subnet.create(repeat(8))) == len(ec2.workers()) == 8
+
+
+async def test_a_refusal_that_spends_its_token_is_still_a_refusal(in_one_subnet, ec2):
+    ec2.quota, ec2.refusals_spend_tokens = 0, True
+    failure = await failure_of(in_one_subnet.create(launch(4)))
+    assert failure.remedy == "try_another_type"
+    assert "VcpuLimitExceeded" in failure.message
 
 
 async def test_running_out_of_threads_half_way_does_not_disown_what_was_bought(

@@ -74,6 +74,10 @@ class DocumentedEc2:
         self.stock = {}
         """Instances left, by zone, by market (`spot`, `on-demand`) or in `all`."""
         self.largest_request = math.inf
+        self.quota = math.inf
+        """Instances left in a quota that refuses a whole request if `MaxCount` exceeds it."""
+        self.refusals_spend_tokens = False
+        """EC2 does not document whether a refused request uses up its ClientToken."""
         self.instance_tokens = 1000
         """What is left in RunInstances' bucket of instances. Only a test refills it."""
         self.faults = defaultdict(deque)
@@ -86,6 +90,7 @@ class DocumentedEc2:
         self.private_address = None
         self.on_launch = self.on_terminate = lambda instance_id: None
         self._tokens, self._hidden, self._changing = {}, set(), {}
+        self._refused = {}
 
     def close(self):
         self._server.shutdown()
@@ -153,6 +158,14 @@ class DocumentedEc2:
         return Response(*self._forward(form, signature))
 
     def _on_RunInstances(self, form, signature):
+        if self._refused.get(form["ClientToken"], form) != form:
+            return refusal("IdempotentParameterMismatch")
+        response = self._run_instances(form, signature)
+        if self.refusals_spend_tokens and response.status_code != 200:
+            self._refused[form["ClientToken"]] = form
+        return response
+
+    def _run_instances(self, form, signature):
         subnet = form.get("SubnetId") or form["NetworkInterface.1.SubnetId"]
         zone = self.backend.get_subnet(subnet).availability_zone
         if len(form["ClientToken"]) > 64:
@@ -162,6 +175,8 @@ class DocumentedEc2:
             return self._shown(earlier[1]) if same else refusal("IdempotentParameterMismatch")
         if int(form["MaxCount"]) > self.largest_request:
             return refusal("ResourceCountExceeded")
+        if int(form["MaxCount"]) > self.quota:
+            return refusal("VcpuLimitExceeded")
         if int(form["MaxCount"]) > self.instance_tokens:
             return refusal("RequestLimitExceeded", 503)
         market = form.get("InstanceMarketOptions.MarketType", "on-demand")
@@ -173,6 +188,7 @@ class DocumentedEc2:
         if status != 200:
             return Response(body, status)
         self.instance_tokens -= count
+        self.quota -= count
         for pool in pools:
             self.stock[pool] -= count
         self._tokens[form["ClientToken"], zone] = (form, body)
