@@ -7,6 +7,7 @@ from typing import Any
 
 from controlplane.config.errors import Origin
 from controlplane.config.manifest_schema import Metadata, RayClusterSpec
+from controlplane.config.merging import dig
 from controlplane.config.validation import validate
 
 SPEC_KEYS = {
@@ -25,6 +26,7 @@ def advise_patch(manifest: Mapping[str, Any], written: Any, origin: Origin) -> N
     kind = manifest["kind"]
     spec = validate(RayClusterSpec, written, origin.under(*SPEC_KEYS[kind]))
     metadata = validate(Metadata, manifest.get("metadata"), origin.under("metadata"))
+    _advise_own_command(written, origin.under(*SPEC_KEYS[kind]))
     edits = [*_head_edits(spec, written), *_worker_edits(spec, written)]
     if not edits:
         return
@@ -33,8 +35,18 @@ def advise_patch(manifest: Mapping[str, Any], written: Any, origin: Origin) -> N
     command = ["kubectl", "patch", kind.lower(), metadata.name, "-n", metadata.namespace]
     command += ["--type=json", "-p", json.dumps(patch, separators=(",", ":"))]
     reasons = ", ".join(dict.fromkeys(reason for reason, _ in edits))
-    mend = f"{_restart_advice(kind, spec)}. Edit the file likewise, or run: {shlex.join(command)}"
+    restart = _restart_advice(manifest, spec)
+    mend = f"{restart}. Edit the file likewise, or run: {shlex.join(command)}"
     origin.warn(SPEC_KEYS[kind], f"needs a patch before Tidegate scales it ({reasons})", mend)
+
+
+def _advise_own_command(written: Mapping[str, Any], at: Origin) -> None:
+    """KubeRay leaves a command that holds `ray start` as it is, so `rayStartParams` miss it."""
+    container = written["headGroupSpec"]["template"]["spec"]["containers"][0]
+    command = f"{container.get('command')} {container.get('args')}"
+    if "ray start" in command and "--no-monitor" not in command:
+        path = ("headGroupSpec", "template", "spec", "containers", 0)
+        at.warn(path, "runs its own `ray start`, which starts a monitor", "add --no-monitor to it")
 
 
 def _set(path: str, value: object) -> dict[str, Any]:
@@ -76,10 +88,13 @@ def _worker_edits(spec: RayClusterSpec, written: Mapping[str, Any]) -> Iterator[
         yield "KubeRay takes a group's idleTimeoutSeconds only with version v2", edit
 
 
-def _restart_advice(kind: str, spec: RayClusterSpec) -> str:
+def _restart_advice(manifest: Mapping[str, Any], spec: RayClusterSpec) -> str:
+    kind = manifest["kind"]
     if kind == "RayJob":
         return "a RayCluster that the job has already made keeps its old spec"
     if kind == "RayService":
+        if dig(manifest, "spec", "upgradeStrategy", "type") == "None":
+            return "with upgradeStrategy None, the service's running RayCluster keeps its old spec"
         return "the head must restart, which KubeRay does by upgrading to a new RayCluster"
     if spec.upgradeStrategy.get("type") == "Recreate":
         return "the head must restart, and upgradeStrategy Recreate restarts every pod at once"

@@ -11,10 +11,14 @@ from controlplane.model.machine import Failure
 _REPLICA_LABELS = ("ray.io/worker-group-replica-name", "replicaIndex")
 _CANNOT_START = {
     "CreateContainerConfigError",
+    "CreateContainerError",
     "ErrImageNeverPull",
     "ErrImagePull",
+    "ImageInspectError",
     "ImagePullBackOff",
     "InvalidImageName",
+    "RegistryUnavailable",
+    "SignatureValidationFailed",
 }
 
 

@@ -155,6 +155,40 @@ def test_check_says_whether_the_head_must_restart(cluster_files):
     assert "head must restart" in advice
 
 
+def test_a_head_with_its_own_start_command_is_told_to_add_the_flag_there(cluster_files):
+    manifest = ray_cluster("ray", "ml")
+    container = manifest["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0]
+    container["args"] = ["ray start --head --block"]
+    (advice,) = cluster_files.load(manifest).warnings
+    assert "add --no-monitor" in advice
+    container["args"] = ["ray start --head --block --no-monitor"]
+    assert cluster_files.load(manifest).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("strategy", "advice"), [("NewCluster", "a new RayCluster"), ("None", "keeps its old spec")]
+)
+def test_a_ray_service_is_told_whether_the_patch_reaches_its_cluster(
+    cluster_files, strategy, advice
+):
+    cluster = ray_cluster("chat", "ml", enableInTreeAutoscaling=True)
+    spec = {"rayClusterConfig": cluster["spec"], "upgradeStrategy": {"type": strategy}}
+    assert advice in cluster_files.load(cluster | {"kind": "RayService", "spec": spec}).warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "secret"),
+    [
+        ("ray", {"secretName": "mine"}, "mine"),
+        ("abc-" + "d" * 49, {}, "r" + "d" * 49),
+    ],
+)
+def test_the_token_secret_has_the_name_that_kuberay_gives_it(name, options, secret):
+    manifest = ray_cluster(name, "ml", authOptions={"mode": "token", **options})
+    token = load_cluster_document(manifest, "test").spec.head.token
+    assert token.secret == f"ml/{secret}/auth_token"
+
+
 def test_a_ray_job_gets_its_patch_and_is_left_to_discovery(cluster_files):
     cluster = ray_cluster("job", "ml", enableInTreeAutoscaling=True)
     loaded = cluster_files.load(
