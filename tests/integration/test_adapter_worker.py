@@ -91,6 +91,22 @@ async def test_a_launch_is_announced_answered_and_removed(store, cloud):
     assert await no_work(store)
 
 
+async def test_an_idempotent_provider_is_told_which_call_is_a_repeat(store, cloud):
+    repeats = []
+
+    async def create(request):
+        repeats.append(request.is_repeat)
+        raise TimeoutError
+
+    factory = changed(cloud, create=create, idempotent=True)
+    async with adapter(store, factory), hand_leader(store, fake_config()) as leader:
+        await leader.commit(orders=[launch()], opened_launches=["launch"])
+        await leader.results(2)
+        await leader.commit(orders=[launch()])
+        await leader.results(1)
+    assert repeats == [False, True]
+
+
 async def test_a_gate_passes_from_open_to_claimed_and_back_only_for_its_one_claimant(store):
     gates = store.work.gates
 

@@ -36,7 +36,10 @@ async def create(order: CreateMachines, bench: Bench) -> CreateResult | None:
     left_s = deadline - bench.clock.now()
     if left_s < bench.provider.call_timeout_s / 4:
         return await _failed(order, claim, bench.gate, TOO_SLOW)
-    request = LaunchRequest(order.launch_id, order.node_type, order.count, order.head_address)
+    is_repeat = claim.standing == "successor"
+    request = LaunchRequest(
+        order.launch_id, order.node_type, order.count, order.head_address, is_repeat
+    )
     made = await bench.call("creating", lambda: bench.provider.create(request), left_s)
     if isinstance(made, Failure):
         return await _failed(order, claim, bench.gate, made)
