@@ -80,11 +80,9 @@ class Producer(ABC):
     async def _stop(self) -> None:
         self._closed = True
         self._view_changed.set()
-        # Python 3.11's `wait_for`, which redis-py uses, can swallow a cancellation.
-        while running := [task for task in self._tasks if not task.done()]:
-            for task in running:
-                task.cancel()
-            await asyncio.wait(running, timeout=0.05)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
 
     def _require_open(self) -> None:
         if self._closed:

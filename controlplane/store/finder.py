@@ -9,7 +9,7 @@ from redis import exceptions
 from redis.asyncio import connection as connections
 
 from controlplane.store.address import Address, Endpoint
-from controlplane.store.session import PASSING_ERRORS, TIMEOUT_S, Command, Session
+from controlplane.store.session import PASSING_ERRORS, TIMEOUT_S, Command, Session, time_limit
 
 MAX_CONNECTIONS = 10_000
 
@@ -29,7 +29,7 @@ def new_pool(
         max_connections=MAX_CONNECTIONS,
         protocol=2,
         driver_info=None,
-        socket_timeout=TIMEOUT_S,
+        socket_timeout=None,
         socket_connect_timeout=TIMEOUT_S / 2,
         **place,
         **account,
@@ -88,7 +88,8 @@ class Finder:
         pool = new_pool(self._address, endpoint, account)
         connection = pool.make_connection()  # type: ignore[no-untyped-call]
         try:
-            await connection.connect()
+            async with time_limit():
+                await connection.connect()
             return (await Session(connection).attempt([command]))[0]
         finally:
             with anyio.CancelScope(shield=True):

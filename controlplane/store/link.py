@@ -11,7 +11,7 @@ from redis.asyncio import connection as connections
 from controlplane.store.address import Address, Endpoint
 from controlplane.store.errors import StoreError, StoreRefusedError, StoreUnavailableError
 from controlplane.store.finder import Finder, new_pool
-from controlplane.store.session import PASSING_ERRORS, Command, Script, Session
+from controlplane.store.session import PASSING_ERRORS, Command, Script, Session, time_limit
 
 
 class Link:
@@ -28,7 +28,8 @@ class Link:
         pool = self._pool
         try:
             pool = pool or await self._find_pool()
-            connection = await pool.get_connection()  # type: ignore[no-untyped-call]
+            async with time_limit():
+                connection = await pool.get_connection()  # type: ignore[no-untyped-call]
             try:
                 yield Session(connection)
             except BaseException:

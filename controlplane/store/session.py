@@ -1,7 +1,9 @@
 """Calls over one connection. Replies are raw RESP2, which is the same on every Redis version."""
 
+import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from redis import exceptions
@@ -29,6 +31,16 @@ def block_ms(seconds: float) -> int:
     return max(1, int(min(seconds, MAX_BLOCK_S) * 1000))
 
 
+@asynccontextmanager
+async def time_limit() -> AsyncIterator[None]:
+    """In place of redis-py's own, whose `wait_for` can swallow a cancellation on Python 3.11."""
+    try:
+        async with asyncio.timeout(TIMEOUT_S):
+            yield
+    except TimeoutError:
+        raise exceptions.TimeoutError(f"no answer in {TIMEOUT_S:g} s") from None
+
+
 class Script:
     def __init__(self, source: str) -> None:
         self.source = source
@@ -44,15 +56,16 @@ class Session:
     async def attempt(self, commands: Sequence[Command]) -> list[Any]:
         """Pipelines the commands; a refused one yields its error in place of a reply."""
         connection = self._connection
-        await connection.send_packed_command(connection.pack_commands(commands), False)
         replies: list[Any] = []
-        for _ in commands:
-            try:
-                replies.append(await connection.read_response())
-            except PASSING_ERRORS:
-                raise
-            except exceptions.ResponseError as error:
-                replies.append(error)
+        async with time_limit():
+            await connection.send_packed_command(connection.pack_commands(commands), False)
+            for _ in commands:
+                try:
+                    replies.append(await connection.read_response())
+                except PASSING_ERRORS:
+                    raise
+                except exceptions.ResponseError as error:
+                    replies.append(error)
         return replies
 
     async def pipeline(self, commands: Sequence[Command]) -> list[Any]:

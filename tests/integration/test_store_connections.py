@@ -1,5 +1,6 @@
 """Reaching Redis by socket, TLS, Sentinel and Cluster, and what is said when that fails."""
 
+import asyncio
 import secrets
 import signal
 import subprocess
@@ -119,6 +120,39 @@ async def test_a_claim_that_no_replica_holds_says_so(tmp_path, own_redis, monkey
             await eventually(lambda: "online" in str(own_redis.info()), "the replica")
             replica.process.send_signal(signal.SIGSTOP)
             assert not (await claim(store, "stalled")).replicated
+
+
+async def test_one_cancellation_ends_a_call_at_whatever_moment_it_comes(store):
+    async def call_again_and_again():
+        for _ in range(100):
+            await store.log.end()
+
+    await store.log.end()
+    for moment in range(1, 40):
+        task = asyncio.create_task(call_again_and_again())
+        for _ in range(moment):
+            await asyncio.sleep(0)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+
+async def test_a_server_that_falls_silent_is_given_up_on(tmp_path, monkeypatch):
+    with RedisProcess(tmp_path, f"requirepass {SECRET}") as server:
+        async with Store(f"{server.url}?password={SECRET}") as store:
+            await store.log.end()
+            server.process.send_signal(signal.SIGSTOP)
+            with monkeypatch.context() as impatient:
+                impatient.setattr("controlplane.store.session.TIMEOUT_S", 0.1)
+                # On the open connection, on a new one, and in the search for a server.
+                failures = await asyncio.gather(
+                    store.log.end(), store.log.end(), return_exceptions=True
+                )
+                failures += await asyncio.gather(store.log.end(), return_exceptions=True)
+            assert [type(failure) for failure in failures] == [StoreUnavailableError] * 3
+            assert all("no answer in 0.1 s" in str(failure) for failure in failures)
+            server.process.send_signal(signal.SIGCONT)
+            assert (await store.log.end()).seq == 0
 
 
 async def test_a_restart_ends_the_term_and_the_store_connects_again(own_redis):
