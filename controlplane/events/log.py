@@ -233,7 +233,7 @@ class TypeMeasured(Frozen):
     boot_seconds: float | None = None
     mismatch: Text = ""
     is_short: bool = False
-    """It had less than was declared of something other than memory."""
+    """It had fewer accelerators than were declared."""
 
 
 class TypeRecovered(Frozen):

@@ -3,8 +3,8 @@
 from controlplane.events import log
 from controlplane.model.head import RayNode
 from controlplane.model.machine import Failure
-from controlplane.model.resources import BYTE_RESOURCES, format_resources, subtract
-from controlplane.planner.conventions import is_on_first_host_only
+from controlplane.model.resources import format_resources, subtract
+from controlplane.planner.conventions import is_on_first_host_only, names_accelerator
 from controlplane.reconcile.backoff import record_failure
 from controlplane.reconcile.turn import Turn
 from controlplane.state.census import Census
@@ -59,8 +59,9 @@ def _learn_from_launch(turn: Turn, node: Node, launch: Launch, rays: list[RayNod
 
 
 def _lacks(known: KnownType, rays: list[RayNode]) -> set[str]:
-    """Memory is left out, because Ray always keeps some of it back."""
-    return subtract(known.declared.resources, _common_size(rays)).keys() - BYTE_RESOURCES
+    """Accelerators fail on single machines. Any other shortfall is the same on all of a type."""
+    short = subtract(known.declared.resources, _common_size(rays))
+    return {name for name in short if names_accelerator([name])}
 
 
 def _is_news(known: KnownType, event: log.TypeMeasured) -> bool:

@@ -101,7 +101,7 @@ class KnownType:
     missing_labels: tuple[str, ...] = ()
     mismatch: str = ""
     short_since: float | None = None
-    """Since when every node that joined has lacked some declared resource."""
+    """Since when every node that joined has lacked some declared accelerator."""
     learned_boot_seconds: float | None = None
     nodes: int = 0
     """Those that count against limits."""
