@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -43,7 +43,7 @@ class LaunchRequest:
     node_type: str
     count: int
     head_address: str | None
-    is_repeat: bool = False
+    is_repeat: bool = field(default=False, compare=False)
     """An earlier call may have made machines. Only an `idempotent` provider meets this."""
 
 
