@@ -13,7 +13,7 @@ test: setup
 	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 quick: setup
-	.venv/bin/pytest -n 2 -q tests/unit tests/simulation $(ARGS)
+	.venv/bin/pytest -n 2 -q tests/unit tests/simulation --ignore tests/simulation/test_seeded.py $(ARGS)
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
