@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from math import inf
 
+from controlplane.model.head import RayNode
+
 FRESH_S = 6.0
 SILENT_AFTER_S = 10.0
 UNANSWERED_RETRY_S = 600
@@ -62,6 +64,8 @@ class Desk:
     dismantle_due_at: float = -inf
     wake_at: float = -inf
     liveness_due_at: float = -inf
+    reported_nodes: tuple[RayNode, ...] | None = None
+    """Those of the last report that was accepted."""
     is_short: bool | None = None
     """The agenda's guess, which holds until the cluster's next event."""
     view_is_stale: bool = True

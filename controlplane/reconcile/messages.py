@@ -87,21 +87,21 @@ def _accept_report(turn: Turn, message: Report, at: float) -> str | None:
     if not _is_followed(turn, message.incarnation, at):
         return None
     if head.bridge != message.incarnation or message.seq > head.seq:
-        live = {ray.id for ray in report.nodes}
+        # The store hands over the very same nodes for as long as their bytes stay the same.
+        is_unchanged = report.nodes is turn.desk.reported_nodes
+        nodes, known = ((), {}) if is_unchanged else (report.nodes, head.nodes)
+        live = {ray.id for ray in nodes}
         demands = (*report.queue, *report.declared)
-        if len(live) < len(report.nodes) or len({d.id for d in demands}) < len(demands):
+        if len(live) < len(nodes) or len({d.id for d in demands}) < len(demands):
             return "the report uses one id for two nodes, or for two demands"
         producer = turn.cluster.producers.get(HEAD)
         asks = producer.asks if producer else {}
-        known = head.nodes
         event = log.HeadReported(
             bridge=message.incarnation,
             seq=message.seq,
             session=report.session,
             rival=report.rival,
-            nodes=tuple(
-                n for n in report.nodes if n.id not in known or not n.same(known[n.id].ray)
-            ),
+            nodes=tuple(n for n in nodes if n.id not in known or not n.same(known[n.id].ray)),
             dead_nodes=tuple(ray_id for ray_id in known if ray_id not in live),
             queue=_changed(asks, report.queue),
             declared=_changed(asks, report.declared),
@@ -109,6 +109,7 @@ def _accept_report(turn: Turn, message: Report, at: float) -> str | None:
             drains=None if report.drains == head.drains else report.drains,
         )
         turn.emit(event, message.trace)
+        turn.desk.reported_nodes = report.nodes
         turn.wake(turn.now)
     if message.seq == head.seq:
         _hear_head(turn, at)

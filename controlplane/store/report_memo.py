@@ -1,10 +1,9 @@
 """Decodes inbox entries, sparing the nodes of a report that are the same as in the last."""
 
-from typing import NamedTuple
+from contextlib import suppress
 
 import msgpack
 
-from controlplane.events.codec import DecodeError
 from controlplane.events.inbox import InboxMessage, Report
 from controlplane.model.head import MAX_RAY_NODES, RayNode
 from controlplane.store.codecs import MESSAGE
@@ -12,61 +11,58 @@ from controlplane.store.codecs import MESSAGE
 SMALL_BYTES = 2048
 
 
-class _Pieces(NamedTuple):
-    before: bytes
-    nodes: list[bytes]
-    after: bytes
-
-
 class ReportMemo:
     """For one inbox. Nodes are nearly all that decoding a report costs."""
 
     def __init__(self) -> None:
+        self._packed = _array([])
+        self._nodes: tuple[RayNode, ...] = ()
         self._known: dict[bytes, RayNode] = {}
 
     def decode(self, data: bytes) -> InboxMessage:
-        pieces = _split(data) if len(data) >= SMALL_BYTES else None
+        report = None
+        if len(data) >= SMALL_BYTES:
+            with suppress(ValueError, TypeError, OverflowError, msgpack.UnpackException):
+                report = self._decode_news(data)
         # Decoding the whole entry says what is wrong with it, and at which node.
-        return (pieces and self._decode_news(pieces)) or MESSAGE.decode(data)
+        return report or MESSAGE.decode(data)
 
-    def _decode_news(self, pieces: _Pieces) -> Report | None:
-        new = [packed for packed in pieces.nodes if packed not in self._known]
-        header = msgpack.Packer(buf_size=8).pack_array_header(len(new))
-        try:
-            message = MESSAGE.decode(b"".join([pieces.before, header, *new, pieces.after]))
-        except DecodeError:
-            return None
-        if not isinstance(message, Report) or len(message.report.nodes) != len(new):
-            return None
-        self._known.update(zip(new, message.report.nodes, strict=True))
-        nodes = tuple([self._known[packed] for packed in pieces.nodes])
-        if new or len(nodes) != len(self._known):
-            self._known = dict(zip(pieces.nodes, nodes, strict=True))
-        report = message.report.model_copy(update={"nodes": nodes})
-        return message.model_copy(update={"report": report})
-
-
-def _split(data: bytes) -> _Pieces | None:
-    """None for anything that does not look like a report."""
-    unpacker = msgpack.Unpacker(max_buffer_size=len(data))
-    unpacker.feed(data)
-    nodes = []
-    try:
+    def _decode_news(self, data: bytes) -> Report | None:
+        unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+        unpacker.feed(data)
         unpacker.read_array_header()
         unpacker.skip()
         if not (_enter(unpacker, "report") and _enter(unpacker, "nodes")):
             return None
-        before = data[: unpacker.tell()]
-        if (count := unpacker.read_array_header()) > MAX_RAY_NODES:
+        start = unpacker.tell()
+        is_unchanged = data.startswith(self._packed, start)
+        pieces = [] if is_unchanged else _split_nodes(unpacker, data)
+        end = start + len(self._packed) if is_unchanged else unpacker.tell()
+        new = [piece for piece in pieces if piece not in self._known]
+        message = MESSAGE.decode(data[:start] + _array(new) + data[end:])
+        if not isinstance(message, Report) or len(message.report.nodes) != len(new):
             return None
-        end = unpacker.tell()
-        for _ in range(count):
-            unpacker.skip()
-            start, end = end, unpacker.tell()
-            nodes.append(data[start:end])
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
-        return None
-    return _Pieces(before, nodes, data[end:])
+        if not is_unchanged:
+            known = self._known | dict(zip(new, message.report.nodes, strict=True))
+            self._known = {piece: known[piece] for piece in pieces}
+            self._packed, self._nodes = data[start:end], tuple(known[piece] for piece in pieces)
+        report = message.report.model_copy(update={"nodes": self._nodes})
+        return message.model_copy(update={"report": report})
+
+
+def _array(pieces: list[bytes]) -> bytes:
+    return b"".join([msgpack.Packer(buf_size=8).pack_array_header(len(pieces)), *pieces])
+
+
+def _split_nodes(unpacker: msgpack.Unpacker, data: bytes) -> list[bytes]:
+    if (count := unpacker.read_array_header()) > MAX_RAY_NODES:
+        raise ValueError("too many nodes")
+    pieces, end = [], unpacker.tell()
+    for _ in range(count):
+        unpacker.skip()
+        start, end = end, unpacker.tell()
+        pieces.append(data[start:end])
+    return pieces
 
 
 def _enter(unpacker: msgpack.Unpacker, key: str) -> bool:

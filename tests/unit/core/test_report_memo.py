@@ -21,6 +21,7 @@ def test_nodes_are_reused_only_while_they_are_unchanged():
     read = [memo.decode(MESSAGE.encode(message)) for message in sent]
     assert read == sent
     first = read[0].report.nodes
+    assert read[1].report.nodes is first
     decoded_again = [
         [n for n, node in enumerate(later.report.nodes) if node is not first[n]]
         for later in read[1:]
