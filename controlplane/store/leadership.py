@@ -15,16 +15,21 @@ GRACE_MS = 500
 
 # When Redis itself stalls, the lease lapses though the leader is well. So a lapse that a rival has
 # noticed must last a little longer, which lets the leader renew first.
-_ACQUIRE = Script("""
+_NOTE_VACANCY = """
 local lease, token, vacancy = unpack(KEYS)
-local holder, last = ARGV[1], redis.call('GET', token)
-if last and string.match(last, '^%S+ (.*)') ~= holder then
-  if redis.call('EXISTS', lease) == 1 then return 0 end
+local function vacant_ms()
+  if redis.call('EXISTS', lease) == 1 then return -1 end
   local time = redis.call('TIME')
   local now_ms = time[1] * 1000 + math.floor(time[2] / 1000)
   redis.call('SET', vacancy, now_ms, 'NX')
-  if math.abs(now_ms - redis.call('GET', vacancy)) < tonumber(ARGV[4]) then return 0 end
+  return math.abs(now_ms - redis.call('GET', vacancy))
 end
+"""
+_WATCH = Script(f"{_NOTE_VACANCY} vacant_ms()")
+_ACQUIRE = Script(f"""{_NOTE_VACANCY}
+local holder, last = ARGV[1], redis.call('GET', token)
+local is_anothers = last and string.match(last, '^%S+ (.*)') ~= holder
+if is_anothers and vacant_ms() < tonumber(ARGV[4]) then return 0 end
 redis.call('SET', token, ARGV[2])
 redis.call('SET', lease, holder, 'PX', ARGV[3])
 redis.call('DEL', vacancy)
@@ -53,6 +58,10 @@ class Leadership:
         token = f"{secrets.token_hex(16)} {holder}"
         won = await self._link.run(_ACQUIRE, self._lease_keys, holder, token, LEASE_MS, GRACE_MS)
         return token if won else None
+
+    async def watch(self) -> None:
+        """Starts the grace of a lapsed lease, for a rival that is not yet ready to lead."""
+        await self._link.run(_WATCH, self._lease_keys)
 
     async def renew(self, holder: str, token: str) -> bool:
         return bool(await self._link.run(_RENEW, self._lease_keys, holder, token, LEASE_MS))

@@ -101,6 +101,20 @@ async def test_a_leader_may_renew_a_lapsed_lease_until_a_rival_has_waited_out_th
     assert not await store.leadership.renew("first", token)
 
 
+async def test_watching_starts_the_grace_only_of_a_lapsed_lease_and_deposes_nobody(
+    store, raw_redis, keys, monkeypatch
+):
+    monkeypatch.setattr("controlplane.store.leadership.LEASE_MS", 3_600_000)
+    token = await store.leadership.acquire("first")
+    await store.leadership.watch()
+    assert not raw_redis.exists(keys.vacancy)
+    raw_redis.delete(keys.lease)
+    await store.leadership.watch()
+    assert raw_redis.exists(keys.vacancy)
+    assert await store.leadership.renew("first", token)
+    assert not raw_redis.exists(keys.vacancy)
+
+
 async def test_a_commit_deletes_exactly_what_was_read(store):
     async with hand_leader(store, fake_config()) as leader:
         await store.inboxes.append(beat("a", 1))

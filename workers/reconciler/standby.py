@@ -1,5 +1,6 @@
 """Follows the log, leads when the lease is free, and starts over at any doubt."""
 
+import asyncio
 import logging
 from contextlib import suppress
 
@@ -57,13 +58,27 @@ class _Reconciler:
 
     async def _serve(self) -> None:
         """One state's life: loaded, kept up to date, perhaps led, and thrown away."""
-        replica = await self._store.history.load()
+        replica = await self._load()
         try:
             await self._lead(replica, await self._stand_by(replica))
         except LogGapError as error:
             log.warning("reloading the state: %s", error)
         except DeposedError as error:
             log.warning("no longer leading: %s", error)
+
+    async def _load(self) -> Replica:
+        """A large state takes seconds to load, and a dead leader's grace can run meanwhile."""
+        watching = asyncio.create_task(self._watch_lease())
+        try:
+            return await self._store.history.load()
+        finally:
+            watching.cancel()
+
+    async def _watch_lease(self) -> None:
+        with suppress(StoreError):
+            while True:
+                await self._store.leadership.watch()
+                await anyio.sleep(TRY_LEASE_EVERY_S)
 
     async def _stand_by(self, replica: Replica) -> str:
         announced = False
