@@ -16,7 +16,8 @@ from workers.health import pulse
 COMPANIONS: tuple[Companion, ...] = (relay_declarations, follow_serve)
 
 LIST_INTERVAL_S = 0.5
-SHORTEST_PAUSE_S = 0.06
+SHORTEST_PAUSE_S = 0.1
+"""A head that is set up as advised gathers its queue this often."""
 LONGEST_PAUSE_S = 1.0
 _CALL_COST_S = 0.001
 _BUSY_SHARE = 0.25
