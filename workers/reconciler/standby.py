@@ -101,7 +101,7 @@ class _Reconciler:
             log.info("leading plane %s from event %d", store.plane, replica.state.seq)
             async with store.leadership.term(token, replica.position) as term:
                 leader = Leader(term, replica.state, store.clock, self._retention, self._memory)
-                collector = Collector()
+                collector = Collector(replica.state)
                 while await leader.turn():
                     if lease.lost:
                         raise DeposedError("another reconciler leads")
