@@ -8,7 +8,7 @@ from controlplane.state.records import Cluster
 TURNS_A_STEP = 10
 """Past this, some wait for a later step, and then answer all their changes in one turn."""
 URGENT_TURNS_A_STEP = 50
-OTHER_TURNS_A_STEP = 4
+OTHER_TURNS_A_STEP = 2
 """These go to the longest overdue, so that launches cannot starve them."""
 STATUSES_A_STEP = 5
 
