@@ -56,7 +56,8 @@ class Head:
         incarnation = f"benchmark-{producer}" if producer else "benchmark"
         header = self._header(incarnation, 1)
         self.ask("tasks", header["seq"] % 20 + 1, {"CPU": 1})
-        return Declaration(**header, name="benchmark", demands=self._waiting())
+        # A played client never sends its state again, so its lease must outlast any backlog.
+        return Declaration(**header, name="benchmark", demands=self._waiting(), lease_s=3600)
 
     def join(self, machine_id, kind):
         """A special node takes its request. A general one is busy, with up to 3 CPUs to spare."""
