@@ -78,6 +78,7 @@ class Why(Enum):
     SCHEDULED = "scheduled"
     EXPECTED = "expected"
     SPARE = "spare"
+    SPARE_MEANWHILE = "spare meanwhile"
     SPARE_UNMET = "spare unmet"
     BACKS_OFF = "backs off"
     MANY_REFUSED = "many refused"

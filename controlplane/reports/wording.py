@@ -79,6 +79,7 @@ WORDS = {
         "spare capacity: a rise in load or a loss of machines is expected to need more "
         "{resource} within one boot {chance:.0%} of the time"
     ),
+    Why.SPARE_MEANWHILE: "spare capacity while {node} is being replaced",
     Why.SPARE_UNMET: "there would be less spare capacity than is worth keeping",
     Why.BACKS_OFF: "it is backing off after a failed launch: {obstacle}",
     Why.MANY_REFUSED: "many of the type's alternatives have just been refused",

@@ -81,3 +81,17 @@ def test_no_node_is_replaced_by_its_own_type_as_part_of_a_merge():
     work = [tasks("rank", 4, cpu=5, kind="serve")]
     run = play(2400, work, cluster=optimized(types), nodes={"solo": 4})
     assert (run.created, run.final_nodes) == ({"trio": 1}, {"trio": 1, "solo": 1})
+
+
+@pytest.mark.parametrize("budget", [1, 3, "100%"])
+def test_half_empty_nodes_are_merged_without_buying_more_of_them(budget):
+    types = {"duo": sized(10, hourly_cost=1)}
+    work = []
+    for n in range(6):
+        work += [
+            tasks(f"stays{n}", cpu=5, kind="serve", at=n),
+            tasks(f"goes{n}", cpu=5, kind="serve", at=n, until=200),
+        ]
+    file = optimized(types, disruption={"budget": budget}, wait_cost={"serve": 0})
+    run = play(2400, work, cluster=file, nodes={"duo": 6})
+    assert (run.created, run.final_nodes, run.interrupted) == ({}, {"duo": 3}, 0)

@@ -1,5 +1,10 @@
 """Capacity that is bought ahead of work is there when the work comes, and can host it."""
 
+import re
+
+from tidegate.simulation import parse_scenario
+from tidegate.simulation.world import World
+
 from tests.simulation.harness import cluster, outcome, play, sized, tasks
 
 BOOT_S = 260
@@ -62,3 +67,22 @@ def test_a_spare_node_says_why_it_is_kept():
     run = play(3 * 3600 + 500, [restless_deployment(4)], cluster=file, boot_seconds=BOOT_S)
     assert sum("spare" in reason for reason in run.node_reasons("acknowledged")) == 2
     assert run.until(3 * 3600 + 601).site.jobs[0].queued() == 0
+
+
+def test_a_spare_node_that_is_bought_during_a_replacement_says_why():
+    types = {
+        "c4": sized(4, hourly_cost=1, max_workers=20),
+        "bargain": sized(4, hourly_cost=0.3, max_workers=20, spot=True),
+    }
+    document = {
+        "cluster": cluster(types, optimize="cost", forecast=False),
+        "workload": [restless_deployment(4), tasks("base", 5, cpu=4, kind="serve")],
+        "faults": [{"kind": "no_capacity", "node_type": "bargain", "until": 2400}],
+        "boot_seconds": BOOT_S,
+        "duration": 3300,
+    }
+    # The referee allows for spare nodes and for replacements, but not for both at once.
+    world = World(parse_scenario(document))
+    world.run(document["duration"])
+    reasons = [r.event.reason for r in world.store.data.log if r.event.type == "launch_requested"]
+    assert any(re.fullmatch(r"as spare capacity while \S+ is being replaced", r) for r in reasons)

@@ -116,6 +116,10 @@ def _simulate(
         return replace(move, obstacle=move.obstacle or candidate.objection(move))
 
     move = judged(nodes)
+    if cause == "cost" and not move.obstacle and (fewer := _not_bought_back(move)):
+        smaller = judged(fewer)
+        if not smaller.obstacle and smaller.saving >= (1 - NOISE) * move.saving:
+            return smaller, {}
     whole = judged(nodes + later) if move.obstacle and later else move
     larger = {each.node_type for each in whole.purchases} - {node.node_type for node in nodes}
     if move.obstacle and larger and not whole.obstacle:
@@ -127,6 +131,15 @@ def _simulate(
         if not (first.obstacle or planner.at_best(nodes).obstacle):
             return first, {"goes_first": True}
     return move, {}
+
+
+def _not_bought_back(move: Move) -> list[Node]:
+    """If the move buys nodes of a type that it gives up, those that are left once as many stay."""
+    bought, left = Counter({each.node_type: each.count for each in move.purchases}), []
+    for node in move.nodes:
+        bought[node.node_type] -= 1
+        left += [node] * (bought[node.node_type] < 0)
+    return left if len(left) < len(move.nodes) else []
 
 
 def _may_go_first(scene: Scene, nodes: list[Node]) -> bool:

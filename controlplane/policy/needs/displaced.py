@@ -9,8 +9,9 @@ from controlplane.model.lifecycle import SERVING
 from controlplane.model.resources import add, scale, subtract
 from controlplane.planner.problem import Request
 from controlplane.policy.facts import Facts
+from controlplane.policy.reasons import Why
 from controlplane.policy.tuning import SETBACK_S
-from controlplane.state.records import Cluster, EndWarning, Node
+from controlplane.state.records import EndWarning, Node
 
 REPLACEMENT = "replacement"
 """The source in the keys of these requests."""
@@ -31,8 +32,9 @@ def running_work(ray: RayNode) -> list[Demand]:
     return [*work, Demand(id="tasks", resources=unnamed)] if unnamed else list(work)
 
 
-def moving_work(cluster: Cluster) -> Iterator[Request]:
+def moving_work(facts: Facts) -> Iterator[Request]:
     """That for which a replacement has bought nodes, so that those do not count as spare."""
+    cluster = facts.cluster
     for each in cluster.replacements.values():
         bought = [cluster.nodes.get(node_id) for node_id in each.bought]
         if (
@@ -41,8 +43,10 @@ def moving_work(cluster: Cluster) -> Iterator[Request]:
             and all(n and n.machine and not n.failure for n in bought)
         ):
             rays = (ray for node_id in each.nodes for ray in cluster.index.rays.get(node_id, ()))
+            note = {"note": facts.say(Why.SPARE_MEANWHILE(node=each.nodes[0]))}
             for number, demand in enumerate(d for ray in rays for d in running_work(ray)):
-                yield Request(f"{REPLACEMENT}/{each.id}/{number}", demand, demand.count)
+                key = f"{REPLACEMENT}/{each.id}/{number}"
+                yield Request(key, demand.model_copy(update=note), demand.count)
 
 
 def room_kept_until(warning: EndWarning) -> float:
