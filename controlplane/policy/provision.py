@@ -9,7 +9,7 @@ from controlplane.events import log
 from controlplane.model.facts import Footprint
 from controlplane.model.lifecycle import IN_FLIGHT, SERVING
 from controlplane.planner import plan
-from controlplane.planner.problem import Plan, Problem, Purchase
+from controlplane.planner.problem import Limit, Plan, Problem, Purchase
 from controlplane.policy import claims
 from controlplane.policy.decision import AT_ONCE, Deadlines, Decision
 from controlplane.policy.facts import Facts, Grant
@@ -200,9 +200,10 @@ def footprint(cluster: Cluster, limits: SharedLimits, purchases: Iterable[Purcha
 def buy(facts: Facts, wish: Wish, grant: Grant, decision: Decision) -> Plan:
     """Buys the part of the wish that may be bought now. Returns the plan within the grant."""
     allowed, problem, request = wish.wanted, wish.problem, wish.request
-    if not covers(grant.allowance, footprint(facts.cluster, grant.limits, allowed.purchases)):
-        shared = [*grant.planner_limits, *claims.beyond_guarantee(facts, request, grant)]
-        allowed = plan(replace(problem, limits=[problem.limits[0], *shared]))
+    beyond = claims.beyond_guarantee(facts, request, grant)
+    taken = footprint(facts.cluster, grant.limits, allowed.purchases)
+    if not covers(grant.allowance, taken) or any(_exceeds(allowed, each) for each in beyond):
+        allowed = plan(replace(problem, limits=[problem.limits[0], *grant.planner_limits, *beyond]))
     bought = _paced(facts.cluster, allowed.purchases) if facts.may_buy else []
     decision.buys += [
         each for purchase in bought for each in wish.costs.in_zones(purchase, problem)
@@ -218,6 +219,10 @@ def buy(facts: Facts, wish: Wish, grant: Grant, decision: Decision) -> Plan:
     gangs = (lot for lot in request.lots if lot.gang) if request else ()
     decision.deadlines += facts.upcoming(lot.since + PATIENCE_S for lot in gangs)
     return allowed
+
+
+def _exceeds(planned: Plan, limit: Limit) -> bool:
+    return sum(limit.weights.get(p.node_type, 0) * p.count for p in planned.purchases) > limit.room
 
 
 def ask(facts: Facts, request: log.QuotaRequest | None, decision: Decision) -> None:

@@ -113,8 +113,11 @@ def _drains(cluster: Cluster) -> tuple[DrainOrder, ...]:
 
 def _order(cluster: Cluster, node: Node, ray_id: str) -> DrainOrder:
     cause = cause_of_drain(node)
-    joined_at = next((at for state, at in node.timeline if state == "acknowledged"), node.since)
-    task_s = max((times.mean_s for times in cluster.head.run_times.values()), default=inf)
+    rule, since = CAUSES[cause], node.since
+    if rule.is_urgent:
+        joined_at = next((at for state, at in node.timeline if state == "acknowledged"), since)
+        task_s = max((times.mean_s for times in cluster.head.run_times.values()), default=inf)
+        since = min(since, joined_at + task_s)
     # Where tasks have lately come to own something, the next ones may too.
     wary_until = cluster.head.unseen_at + SETBACK_S if cluster.head.unseen_at else 0
     return DrainOrder(
@@ -122,9 +125,9 @@ def _order(cluster: Cluster, node: Node, ray_id: str) -> DrainOrder:
         ray_node_id=ray_id,
         reason="idle" if cause == "idle" else "preemption",
         message=node.reason,
-        unless_pinned=not CAUSES[cause].awaits_pins,
-        insists=CAUSES[cause].insists,
-        since=max(min(node.since, joined_at + task_s), wary_until),
+        unless_pinned=not rule.awaits_pins,
+        insists=rule.insists,
+        since=max(since, wary_until),
         deadline=node.drain_deadline,
     )
 

@@ -211,7 +211,8 @@ class Books:
 
     def _may_end_anything(self, site, machine_id):
         gone = any(f.gone and f.at <= self.clock.now for f in site.faults.every(faults.HeadDown))
-        is_overdue = self.clock.now >= self._deadlines.get(machine_id, inf)
+        # The plane counts from 1970, where a float cannot hold less than a microsecond.
+        is_overdue = self.clock.now + 1e-6 >= self._deadlines.get(machine_id, inf)
         return gone or is_overdue or site.name in self._forced or machine_id in self._forced
 
 

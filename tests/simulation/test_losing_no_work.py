@@ -88,3 +88,13 @@ def test_a_node_with_a_time_limit_is_drained_early_enough_for_its_long_tasks():
     run = play(9000, work, faults=[{"kind": "time_limit", "seconds": 2400}])
     assert (run.died, run.interrupted) == ({}, 0)
     assert run.terminated["c4"] >= 3
+
+
+def test_a_drain_under_a_queue_waits_for_what_the_running_tasks_leave():
+    work = [
+        tasks("warm", 8, cpu=4, runs_for=5),
+        tasks("parents", 3, cpu=4, at=200, runs_for=60, owns_for=40),
+    ]
+    types = {"c4": sized(4, max_workers=1)}
+    run = play(900, work, types, nodes={"c4": 1}, commands=[{"at": 230, "do": "drain"}])
+    assert run.interrupted == 0

@@ -30,6 +30,8 @@ class Rule(NamedTuple):
     """At a maximum, one node at a time may go before its replacement is bought."""
     insists: bool = False
     """The node must go although work queues for it. Otherwise it is opened again for that work."""
+    is_urgent: bool = False
+    """Others are owed its room. If tasks have ended on the node, it waits for no further round."""
     awaits_pins: bool = False
     """It stays closed until its pinned work has ended. Otherwise such work calls the drain off."""
 
@@ -39,7 +41,7 @@ CAUSES: dict[str, Rule] = {
     "warned": Rule(warned.find),
     "idle": Rule(idle.find),
     "limit": Rule(limit.find, insists=True),
-    "borrowed": Rule(borrowed.find, insists=True),
+    "borrowed": Rule(borrowed.find, insists=True, is_urgent=True),
     "room": Rule(room.find),
     "starved": Rule(starved.find, is_slow=True, insists=True),
     "outdated": Rule(outdated.find, outdated.is_wanted, breaks_minimum=True),
