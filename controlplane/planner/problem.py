@@ -100,6 +100,10 @@ class Limit:
     """Free room beyond `room`, which the cluster `kept_for` is to have."""
     kept_for: str = ""
 
+    def lacks_for(self, purchases: Sequence["Purchase"]) -> float:
+        """How much more room they need than there is. It is negative if some would be left."""
+        return sum(self.weights.get(p.node_type, 0) * p.count for p in purchases) - self.room
+
 
 @dataclass(slots=True)
 class Problem:

@@ -9,7 +9,7 @@ from controlplane.events import log
 from controlplane.model.facts import Footprint
 from controlplane.model.lifecycle import IN_FLIGHT, SERVING
 from controlplane.planner import plan
-from controlplane.planner.problem import Limit, Plan, Problem, Purchase
+from controlplane.planner.problem import Plan, Problem, Purchase
 from controlplane.policy import claims
 from controlplane.policy.decision import AT_ONCE, Deadlines, Decision
 from controlplane.policy.facts import Facts, Grant
@@ -202,7 +202,8 @@ def buy(facts: Facts, wish: Wish, grant: Grant, decision: Decision) -> Plan:
     allowed, problem, request = wish.wanted, wish.problem, wish.request
     beyond = claims.beyond_guarantee(facts, request, grant)
     taken = footprint(facts.cluster, grant.limits, allowed.purchases)
-    if not covers(grant.allowance, taken) or any(_exceeds(allowed, each) for each in beyond):
+    goes_beyond = any(limit.lacks_for(allowed.purchases) > 0 for limit in beyond)
+    if goes_beyond or not covers(grant.allowance, taken):
         allowed = plan(replace(problem, limits=[problem.limits[0], *grant.planner_limits, *beyond]))
     bought = _paced(facts.cluster, allowed.purchases) if facts.may_buy else []
     decision.buys += [
@@ -219,10 +220,6 @@ def buy(facts: Facts, wish: Wish, grant: Grant, decision: Decision) -> Plan:
     gangs = (lot for lot in request.lots if lot.gang) if request else ()
     decision.deadlines += facts.upcoming(lot.since + PATIENCE_S for lot in gangs)
     return allowed
-
-
-def _exceeds(planned: Plan, limit: Limit) -> bool:
-    return sum(limit.weights.get(p.node_type, 0) * p.count for p in planned.purchases) > limit.room
 
 
 def ask(facts: Facts, request: log.QuotaRequest | None, decision: Decision) -> None:

@@ -134,11 +134,12 @@ def _simulate(
 
 
 def _not_bought_back(move: Move) -> list[Node]:
-    """If the move buys nodes of a type that it gives up, those that are left once as many stay."""
+    """Its nodes, less one for each of the same type that it buys. Empty if it buys none such."""
     bought, left = Counter({each.node_type: each.count for each in move.purchases}), []
     for node in move.nodes:
         bought[node.node_type] -= 1
-        left += [node] * (bought[node.node_type] < 0)
+        if bought[node.node_type] < 0:
+            left.append(node)
     return left if len(left) < len(move.nodes) else []
 
 

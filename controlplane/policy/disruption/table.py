@@ -31,7 +31,7 @@ class Rule(NamedTuple):
     insists: bool = False
     """The node must go although work queues for it. Otherwise it is opened again for that work."""
     is_urgent: bool = False
-    """Others are owed its room. If tasks have ended on the node, it waits for no further round."""
+    """Others are owed its room, so tasks from before the drain may count as having turned over."""
     awaits_pins: bool = False
     """It stays closed until its pinned work has ended. Otherwise such work calls the drain off."""
 

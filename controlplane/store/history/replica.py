@@ -89,9 +89,8 @@ class History(Part):
         replica = Replica(PlaneState(), Position())
         if usable := [mark for mark in marks if mark.at <= until]:
             mark = usable[-1]
-            replica = Replica(
-                await _decoded(await self.fetch(mark)), Position(mark.seq, mark.commit)
-            )
+            snapshot = await self.fetch(mark)
+            replica = Replica(await snapshot.state_in_steps(), Position(mark.seq, mark.commit))
         elif marks and await self._log.first_seq() != 1:
             oldest = datetime.fromtimestamp(math.ceil(marks[0].at), UTC).isoformat()
             raise HistoryError(f"that moment is no longer retained; the oldest is {oldest}")
@@ -169,12 +168,21 @@ class FetchedSnapshot:
     entries: dict[int, Any]
 
     def state(self) -> PlaneState:
-        plane = SNAPSHOT.decode(self.plane)
-        if not self.contents:
-            return plane
-        return replace(plane, clusters={name: self.cluster(name) for name in self.contents})
+        return self._plane_with({name: self._cluster(name) for name in self.contents})
 
-    def cluster(self, name: str) -> Cluster:
+    async def state_in_steps(self) -> PlaneState:
+        """A large one takes seconds, in which the process must go on with its other work."""
+        clusters = {}
+        for name in self.contents:
+            clusters[name] = self._cluster(name)
+            await checkpoint()
+        return self._plane_with(clusters)
+
+    def _plane_with(self, clusters: dict[str, Cluster]) -> PlaneState:
+        plane = SNAPSHOT.decode(self.plane)
+        return replace(plane, clusters=clusters) if clusters else plane
+
+    def _cluster(self, name: str) -> Cluster:
         # What these events did to the plane is in the snapshot already.
         scratch = PlaneState()
         if piece := self.pieces.get(name):
@@ -182,16 +190,6 @@ class FetchedSnapshot:
         for seq in self.contents[name].events:
             apply_unmetered(scratch, record_of(self.entries[seq]))
         return scratch.clusters[name]
-
-
-async def _decoded(snapshot: FetchedSnapshot) -> PlaneState:
-    """A large one takes seconds, in which the process must go on with its other work."""
-    clusters = {}
-    for name in snapshot.contents:
-        clusters[name] = snapshot.cluster(name)
-        await checkpoint()
-    plane = SNAPSHOT.decode(snapshot.plane)
-    return replace(plane, clusters=clusters) if clusters else plane
 
 
 async def retried(load: Callable[[], Awaitable[T]]) -> T:

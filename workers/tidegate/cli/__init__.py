@@ -6,6 +6,7 @@ import sys
 
 __all__ = ["main"]
 
+GC_THRESHOLD = 200_000
 _STARTS_ROLES = {"up", "run", "demo"}
 
 
@@ -14,7 +15,7 @@ def main() -> None:
     if _STARTS_ROLES.isdisjoint(arguments):
         # A short command is mostly imports. These make no garbage, and it needs no pydantic
         # plugin, for which every installed package would be searched.
-        gc.set_threshold(200_000)
+        gc.set_threshold(GC_THRESHOLD)
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     from tidegate.cli.app import run
 

@@ -176,12 +176,13 @@ def web(
     from tidegate.cli.lifetime import run_role, stopping_cleanly
 
     with stopping_cleanly():
+        from tidegate.cli import GC_THRESHOLD
         from tidegate.cli.output import say
         from tidegate.cli.page import bind_page
         from tidegate.web import run_web
 
         # Python's default would walk a large plane's state again and again as it is read.
-        gc.set_threshold(200_000)
+        gc.set_threshold(GC_THRESHOLD)
         listener = bind_page(listen)
         say(f"Page: {listener.url}")
         run_role("web", redis, plane, health, lambda client: run_web(client, listener))

@@ -47,11 +47,7 @@ def _in_the_way(scene: Scene, wish: Wish, request: Request, since: float) -> lis
     roomy = [replace(limit, room=limit.ceiling) for limit in bounds]
     alone = replace(problem, requests=[replace(request, count=1)], spare=(), headroom={})
     planned = plan(replace(alone, limits=[*roomy, *shared], type_limits=()))
-    lacking = [
-        sum(limit.weights.get(each.node_type, 0) * each.count for each in planned.purchases)
-        - limit.room
-        for limit in bounds
-    ]
+    lacking = [limit.lacks_for(planned.purchases) for limit in bounds]
     if planned.verdicts[request.key].verdict != "launching":
         return []
     staying, chosen = dict(scene.staying), []
